@@ -1,0 +1,1 @@
+"""Typed configs, built from stacked YAML files and flags."""

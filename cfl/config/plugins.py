@@ -1,0 +1,83 @@
+"""Config keys that choose a class: `data`, `model`, `replay` and the like."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cfl.errors import CflError, require
+
+
+def import_object(path: str) -> Any:
+    """The object at a dotted path. Modules in the working folder are found too."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What one config key accepts."""
+
+    key: str
+    default: str | None
+    base: str
+    """The class that every choice must derive from."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """Short names, and the class paths that they stand for."""
+    signatures: Mapping[str, str] = field(default_factory=dict)
+    """For a class that is slow to import: a dataclass with the same arguments."""
+    keeps_arguments: bool = False
+    """Whether arguments mean the same in every class, and so outlive a change of class."""
+
+    def name(self, choice: str | type) -> str:
+        """The one spelling of a choice that the resolved config uses."""
+        path = choice if isinstance(choice, str) else f"{choice.__module__}.{choice.__qualname__}"
+        return next((n for n, full in self.names.items() if path in (full, f"cfl.{n}")), path)
+
+    def load(self, choice: str | type) -> type:
+        """The chosen class."""
+        try:
+            cls = import_object(self.names.get(choice, choice)) if isinstance(choice, str) else choice
+        except (ImportError, AttributeError, ValueError) as error:
+            cause = f" ({error})" if "." in str(choice) else ""
+            choices = "".join(f"{name}, " for name in self.names)
+            raise CflError(
+                f"--{self.key} {choice} is not a class that can be imported{cause}. "
+                f"Give {choices}{'or ' if choices else ''}a class path such as my_module.MyClass."
+            ) from error
+        require(
+            isinstance(cls, type) and issubclass(cls, import_object(self.base)),
+            f"--{self.key} {self.name(choice)} must be a subclass of {self.base}.",
+        )
+        return cls
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A chosen class and its arguments, or an object that was handed over from Python."""
+
+    slot: Slot
+    choice: str | type
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    instance: Any = None
+
+    @property
+    def class_path(self) -> str:
+        return self.slot.name(self.choice)
+
+    def build(self, *positional: Any) -> Any:
+        """A new object of the class, or the one that was handed over."""
+        if self.instance is not None:
+            return self.instance
+        try:
+            return self.slot.load(self.choice)(*positional, **self.arguments)
+        except CflError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise CflError(f"--{self.slot.key} {self.class_path} rejects its arguments: {error}") from error

@@ -1,0 +1,1 @@
+"""What a device does about forgetting: replay strategies and regularisers."""

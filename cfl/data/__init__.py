@@ -1,0 +1,1 @@
+"""Files, tables and images, as rows indexed by device and window."""

@@ -1,0 +1,108 @@
+"""What the loop knows of data: row numbers by device and window, and a way to turn them into a batch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, joined."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+@dataclass(frozen=True)
+class RowIndex:
+    """Row numbers grouped by device (from 0), then by window (from 1)."""
+
+    rows: np.ndarray
+    offsets: np.ndarray
+    windows: int
+
+    @classmethod
+    def build(
+        cls, rows: np.ndarray, device: np.ndarray, window: np.ndarray, devices: int, windows: int
+    ) -> RowIndex:
+        """Index `rows`, where `rows[i]` belongs to `device[i]` in `window[i]`."""
+        cell = np.asarray(device, np.int64) * windows + np.asarray(window, np.int64) - 1
+        offsets = np.concatenate([[0], np.cumsum(np.bincount(cell, minlength=devices * windows))])
+        return cls(np.asarray(rows, np.int64)[np.argsort(cell, kind="stable")], offsets, windows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def counts(self) -> np.ndarray:
+        """Rows held, as [device, window - 1]."""
+        return np.diff(self.offsets).reshape(-1, self.windows)
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The device and the window of each of `rows`."""
+        cell = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+        return cell // self.windows, cell % self.windows + 1
+
+    def of(self, device: int, window: int | None = None) -> np.ndarray:
+        """One device's rows in one window, or in all of them."""
+        first = device * self.windows
+        start, stop = (first, first + self.windows) if window is None else (first + window - 1, first + window)
+        return self.rows[self.offsets[start] : self.offsets[stop]]
+
+    def in_window(self, window: int) -> np.ndarray:
+        """Every device's rows in one window."""
+        starts = self.offsets[window - 1 : -1 : self.windows]
+        return self.rows[ranges(starts, self.offsets[window :: self.windows] - starts)]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Which rows serve which purpose. No row serves two."""
+
+    device_ids: list[str]
+    train: RowIndex
+    validation: RowIndex
+    test: RowIndex
+    warmup: np.ndarray
+    """Rows from before window 1, for central warm-up."""
+
+    @property
+    def windows(self) -> int:
+        return self.train.windows
+
+
+class FederatedData(ABC):
+    """Data for `fit`. The constructor only checks its arguments; `prepare` does the reading."""
+
+    partition: Partition
+    fingerprint: str
+    """Changes whenever the rows, their partition, their tokens or their test masks do."""
+
+    @abstractmethod
+    def prepare(self, model: Any) -> None:
+        """Read the data, and set `partition` and `fingerprint`. `model` is not built yet."""
+
+    @abstractmethod
+    def batch(self, rows: np.ndarray, key: int | None) -> dict[str, Tensor]:
+        """The batch for `rows`: a pure function of its arguments. `key` is None in evaluation."""
+
+    @property
+    def warmup_fingerprint(self) -> str:
+        """Changes whenever the warm-up batches do. Runs that agree on it share one warm-up."""
+        return self.fingerprint
+
+    def targets(self, rows: np.ndarray, key: int | None) -> np.ndarray:
+        """How many loss terms each row has in `batch(rows, key)`."""
+        return np.ones(len(rows), np.int64)
+
+    def work(self, rows: np.ndarray) -> int:
+        """The cost of training on `rows`, in any unit. Ranks are balanced by it."""
+        return len(rows)
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the run folder, such as rows dropped and why. JSON values, and no user text."""
+        return {}

@@ -1,0 +1,102 @@
+"""Tokenised examples, and their masks for the masked-LM loss.
+
+A mask is a pure function of a key and the example's identity, so it does not depend on the batch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cfl import rng
+from cfl.data.base import ranges
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class PackedText:
+    """Examples end to end, with no padding. `labels` is `IGNORE` except at masked positions."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    lengths: np.ndarray
+
+    def targets(self) -> np.ndarray:
+        """Masked positions in each example."""
+        return np.add.reduceat((self.labels != IGNORE).astype(np.int64), np.cumsum(self.lengths) - self.lengths)
+
+    def padded(self, pad_id: int) -> dict[str, Tensor]:
+        """The same examples as Hugging Face models take them."""
+        import torch
+
+        real = np.arange(self.lengths.max()) < self.lengths[:, None]
+        input_ids, labels = np.full(real.shape, pad_id), np.full(real.shape, IGNORE)
+        input_ids[real], labels[real] = self.input_ids, self.labels
+        arrays = {"input_ids": input_ids, "attention_mask": real.astype(np.int64), "labels": labels}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """Row i is `tokens[offsets[i]:offsets[i + 1]]`: a start piece, one or more pieces, an end piece."""
+
+    tokens: np.ndarray
+    offsets: np.ndarray
+    identities: np.ndarray
+    """A uint64 hash of each example, which its masks derive from."""
+    vocab_size: int
+    mask_id: int
+    pad_id: int
+    ordinary_ids: np.ndarray
+    """The pieces that may stand in for a masked one: all but the special ones."""
+    test_key: int
+    mask_probability: float = 0.15
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets[rows + 1] - self.offsets[rows]
+
+    def packed(self, rows: np.ndarray, keys: np.ndarray | int | None) -> PackedText:
+        """Mask `rows` under one key, a key for each row, or the test key (None).
+
+        Each inner piece is chosen with `mask_probability`; an example with none chosen gets the one with
+        the lowest draw. As in BERT, a chosen piece becomes the mask piece 80 % of the time, a random piece
+        10 % of the time, and otherwise stays.
+        """
+        lengths = self.lengths(rows)
+        starts = np.cumsum(lengths) - lengths
+        original = self.tokens[ranges(self.offsets[rows], lengths)].astype(np.int64)
+        example_keys = rng.mix(self.identities[rows], self.test_key if keys is None else keys)
+        token_keys = rng.mix(np.repeat(example_keys, lengths), ranges(np.zeros_like(lengths), lengths))
+
+        draws = rng.uniform(token_keys, 0)
+        draws[starts] = draws[starts + lengths - 1] = 2.0
+        lowest = np.repeat(np.minimum.reduceat(draws, starts), lengths)
+        chosen = np.flatnonzero((draws < self.mask_probability) | (draws == lowest))
+
+        fate = rng.uniform(token_keys[chosen], 1)
+        stand_in = self.ordinary_ids[(rng.uniform(token_keys[chosen], 2) * len(self.ordinary_ids)).astype(int)]
+        input_ids, labels = original.copy(), np.full_like(original, IGNORE)
+        input_ids[chosen] = np.where(fate < 0.8, self.mask_id, np.where(fate < 0.9, stand_in, original[chosen]))
+        labels[chosen] = original[chosen]
+        return PackedText(input_ids, labels, lengths)
+
+
+class TokenBatches:
+    """The batch methods of `FederatedData`, for data held in a `TokenTable`."""
+
+    table: TokenTable
+
+    def batch(self, rows: np.ndarray, key: int | None) -> dict[str, Tensor]:
+        return self.table.packed(rows, key).padded(self.table.pad_id)
+
+    def targets(self, rows: np.ndarray, key: int | None) -> np.ndarray:
+        return self.table.packed(rows, key).targets()
+
+    def work(self, rows: np.ndarray) -> int:
+        return int(self.table.lengths(rows).sum())

@@ -1,0 +1,1 @@
+"""Train a cohort and return its weighted delta."""

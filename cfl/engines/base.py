@@ -1,0 +1,124 @@
+"""The interface of an engine: the server's weights and device jobs in, the weighted delta sum out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfl.continual.regularizer import Regularizer
+from cfl.data.base import FederatedData
+from cfl.models.losses import batch_loss, evaluating, has_example_losses
+from cfl.weights import Weights
+
+
+@dataclass(frozen=True)
+class Step:
+    """One local SGD step. Its masks and its dropout are pure functions of `rows` and `key`."""
+
+    rows: np.ndarray
+    key: int
+
+
+@dataclass(frozen=True)
+class DeviceJob:
+    """All that one device does in one round, every local epoch included."""
+
+    device: int
+    weight: float
+    examples: int
+    """Distinct rows trained on."""
+    steps: Sequence[Step]
+
+
+@dataclass(frozen=True)
+class LocalTraining:
+    """A device's optimiser: plain SGD on the batch's mean loss plus the regulariser's penalty."""
+
+    lr: float
+    clip_norm: float | None = None
+    """Bounds the norm of each step's whole gradient, the penalty's included, as `clip_grad_norm_` does."""
+    regularizer: Regularizer | None = None
+    autocast: torch.dtype | None = None
+    """The dtype of the matrix products under mixed precision. Weights and deltas keep the module's."""
+    loss_scale: float = 1.0
+    """Above 1, every device starts every round at this scale. A step whose scaled gradient overflows is
+    tried again at half the scale, which that device then keeps."""
+
+
+@dataclass(frozen=True)
+class CohortUpdate:
+    """What a cohort did. The arrays have one entry per job, in the jobs' order."""
+
+    delta: Tensor
+    """Σ weight · (device's weights − server's), flat as `Weights` lays it out."""
+    total_weight: float
+    loss_sums: np.ndarray
+    """Training loss over all steps, without the penalty. Not finite if the device's loss or gradient wasn't."""
+    counts: np.ndarray
+
+
+class Engine(ABC):
+    """Trains and evaluates `module` at the weights that it holds at the call, and never changes them."""
+
+    name: str
+
+    def __init__(
+        self, module: nn.Module, data: FederatedData, training: LocalTraining, eval_batch_size: int = 256
+    ) -> None:
+        self.module = module
+        self.data = data
+        self.training = training
+        self.eval_batch_size = eval_batch_size
+        self.weights = Weights(module)
+
+    @abstractmethod
+    def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
+        """Run every job from the server's weights. Without a flat `anchor` the regulariser is off."""
+
+    @abstractmethod
+    def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
+        """Run the jobs as `train` does. Return direction · weight · delta, as float64 [job, direction]."""
+
+    def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's float64 loss sum and its count: test masks, no dropout, no mixed precision."""
+        with torch.no_grad():
+            return self._losses(rows, None)
+
+    def gradient(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """What `evaluate` returns, and the flat gradient of Σ sums / Σ counts. Buffers get zeros."""
+        gradient = self.weights.zeros()
+        with torch.enable_grad():
+            sums, counts = self._losses(rows, gradient)
+        return sums, counts, gradient.div_(int(counts.sum()))
+
+    def _losses(self, rows: np.ndarray, gradient: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+        sums, counts = np.zeros(len(rows)), np.zeros(len(rows), np.int64)
+        parameters = self.weights.parameters
+        with evaluating(self.module):
+            for part, batch_sums, batch_counts in self._batches(rows):
+                sums[part] = batch_sums.detach().double().cpu().numpy()
+                counts[part] = batch_counts.cpu().numpy()
+                if gradient is not None:
+                    views = self.weights.views(gradient)
+                    grads = torch.autograd.grad(batch_sums.sum(), list(parameters.values()), allow_unused=True)
+                    for name, grad in zip(parameters, grads, strict=True):
+                        if grad is not None:
+                            views[name] += grad
+        return sums, counts
+
+    def _batches(self, rows: np.ndarray) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Losses by example. A module that gives one loss per batch is shown one example at a time."""
+        size, start = self.eval_batch_size if has_example_losses(self.module) else 1, 0
+        while start < len(rows):
+            part = slice(start, start + size)
+            sums, counts = batch_loss(self.module, self.data, rows[part], None)
+            if len(sums) != len(rows[part]) and size > 1:
+                size = 1
+                continue
+            yield part, sums, counts
+            start += size

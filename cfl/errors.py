@@ -1,0 +1,19 @@
+"""The errors that a user can mend. The command line prints them without a traceback."""
+
+
+class CflError(ValueError):
+    """Bad input. The message names the file, row or flag, and the remedy."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the run after a checkpoint. The same command continues it."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `CflError` with `message` unless `condition` holds."""
+    if not condition:
+        raise CflError(message)

@@ -1,0 +1,1 @@
+"""Views of a run folder: the terminal, figures, HTML and W&B."""

@@ -1,0 +1,39 @@
+"""A module's weights as one flat vector."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+
+class Weights:
+    """The tensors that federated averaging moves, in a fixed order.
+
+    Trainable parameters come first, a tied one once. Floating-point buffers that belong to the state dict,
+    such as BatchNorm's statistics, follow.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        saved = module.state_dict().keys()
+        self.parameters: dict[str, Tensor] = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        self.buffers = {n: b for n, b in module.named_buffers() if b.is_floating_point() and n in saved}
+        self.tensors = self.parameters | self.buffers
+        self.sizes = [tensor.numel() for tensor in self.tensors.values()]
+
+    def flat(self) -> Tensor:
+        """A copy of the current values."""
+        return torch.cat([tensor.detach().reshape(-1) for tensor in self.tensors.values()])
+
+    def zeros(self) -> Tensor:
+        """A flat vector of zeros."""
+        return next(iter(self.tensors.values())).new_zeros(sum(self.sizes))
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """`flat` by tensor name, sharing its memory."""
+        parts = flat.split(self.sizes)
+        return {n: part.view(t.shape) for (n, t), part in zip(self.tensors.items(), parts, strict=True)}
+
+    @torch.no_grad()
+    def load(self, flat: Tensor) -> None:
+        """Set the module's weights, in place."""
+        torch._foreach_copy_(list(self.tensors.values()), list(self.views(flat).values()))
