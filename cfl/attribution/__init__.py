@@ -1,0 +1,1 @@
+"""Splitting a change in loss by parameter, along the path that training took."""

@@ -1,0 +1,1 @@
+"""`localize`: one centralised task sequence, with its forgetting split by parameter."""
