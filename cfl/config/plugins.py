@@ -66,6 +66,8 @@ class Plugin:
     choice: str | type
     arguments: Mapping[str, Any] = field(default_factory=dict)
     instance: Any = None
+    recorded: Mapping[str, Any] | None = None
+    """The arguments as YAML can hold them, where that differs."""
 
     @property
     def class_path(self) -> str:

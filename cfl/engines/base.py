@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cfl.continual.regularizer import Regularizer
 from cfl.data.base import FederatedData
-from cfl.models.losses import batch_loss, evaluating, has_example_losses
+from cfl.models.losses import batch_loss, evaluating, seeded
 from cfl.weights import Weights
 
 
@@ -86,39 +86,46 @@ class Engine(ABC):
 
     def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's float64 loss sum and its count: test masks, no dropout, no mixed precision."""
-        with torch.no_grad():
-            return self._losses(rows, None)
+        with torch.no_grad(), evaluating(self.module):
+            return self._losses(rows, None, None)
 
-    def gradient(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """What `evaluate` returns, and the flat gradient of Σ sums / Σ counts. Buffers get zeros."""
+    def gradient(self, rows: np.ndarray, key: int | None = None) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """What `evaluate` returns, and the flat gradient of Σ sums / Σ counts. Buffers get zeros.
+
+        With a `key` this is a central training step's gradient: the rows form one batch, with training masks
+        and dropout, and BatchNorm's statistics move.
+        """
         gradient = self.weights.zeros()
-        with torch.enable_grad():
-            sums, counts = self._losses(rows, gradient)
-        return sums, counts, gradient.div_(int(counts.sum()))
+        with torch.enable_grad(), evaluating(self.module), seeded(key or 0, gradient.device):
+            self.module.train(key is not None)
+            sums, counts = self._losses(rows, key, gradient)
+        return sums, counts, gradient.div_(max(int(counts.sum()), 1))
 
-    def _losses(self, rows: np.ndarray, gradient: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+    def _losses(
+        self, rows: np.ndarray, key: int | None, gradient: Tensor | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         sums, counts = np.zeros(len(rows)), np.zeros(len(rows), np.int64)
         parameters = self.weights.parameters
-        with evaluating(self.module):
-            for part, batch_sums, batch_counts in self._batches(rows):
-                sums[part] = batch_sums.detach().double().cpu().numpy()
-                counts[part] = batch_counts.cpu().numpy()
-                if gradient is not None:
-                    views = self.weights.views(gradient)
-                    grads = torch.autograd.grad(batch_sums.sum(), list(parameters.values()), allow_unused=True)
-                    for name, grad in zip(parameters, grads, strict=True):
-                        if grad is not None:
-                            views[name] += grad
+        for start, batch_sums, batch_counts in self._batches(rows, key):
+            part = slice(start, start + len(batch_sums))
+            sums[part] = batch_sums.detach().double().cpu().numpy()
+            counts[part] = batch_counts.cpu().numpy()
+            if gradient is not None:
+                views = self.weights.views(gradient)
+                grads = torch.autograd.grad(batch_sums.sum(), list(parameters.values()), allow_unused=True)
+                for name, grad in zip(parameters, grads, strict=True):
+                    if grad is not None:
+                        views[name] += grad
         return sums, counts
 
-    def _batches(self, rows: np.ndarray) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Losses by example. A module that gives one loss per batch is shown one example at a time."""
-        size, start = self.eval_batch_size if has_example_losses(self.module) else 1, 0
+    def _batches(self, rows: np.ndarray, key: int | None) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Losses by batch. In evaluation, a module that gives one loss per batch sees one example at a time."""
+        size, start = self.eval_batch_size if key is None else len(rows), 0
         while start < len(rows):
-            part = slice(start, start + size)
-            sums, counts = batch_loss(self.module, self.data, rows[part], None)
-            if len(sums) != len(rows[part]) and size > 1:
+            part = rows[start : start + size]
+            sums, counts = batch_loss(self.module, self.data, part, key)
+            if key is None and len(sums) != len(part) and size > 1:
                 size = 1
                 continue
-            yield part, sums, counts
+            yield start, sums, counts
             start += size

@@ -17,11 +17,6 @@ from torch import Tensor, nn
 from cfl.data.base import FederatedData
 
 
-def has_example_losses(module: Any) -> bool:
-    """Whether `module.loss` is a method. A criterion stored under that name is not one."""
-    return callable(getattr(type(module), "loss", None))
-
-
 def batch_loss(module: Any, data: FederatedData, rows: np.ndarray, key: int | None) -> tuple[Tensor, Tensor]:
     """Loss sums and counts for `rows`: one pair per example if the module can tell, else one in all."""
     parameter = next(module.parameters())
@@ -29,7 +24,7 @@ def batch_loss(module: Any, data: FederatedData, rows: np.ndarray, key: int | No
         name: tensor.to(parameter.device, parameter.dtype if tensor.is_floating_point() else None)
         for name, tensor in data.batch(rows, key).items()
     }
-    if has_example_losses(module):
+    if callable(getattr(type(module), "loss", None)):  # a criterion stored as `self.loss` does not count
         sums, counts = module.loss(batch)
         return sums.reshape(-1), torch.as_tensor(counts).reshape(-1)
     output = module.training_step(batch, 0)

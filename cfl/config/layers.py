@@ -1,0 +1,95 @@
+"""Config files and flags, each read as one layer of dotted keys.
+
+A scalar stays text until its key's type is known, in a file as in a flag. So a column named `no` or `007`
+keeps its name, and `1e-3` is a number.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cfl.errors import CflError, require
+
+
+def packaged(name: str) -> Path:
+    """A folder that ships with cfl: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def find_config(path: str | os.PathLike[str]) -> Path:
+    """`path` if it exists, or else the config of that name that ships with cfl."""
+    path, shipped = Path(path).expanduser(), packaged("configs")
+    inner = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
+    for candidate in (path, shipped / inner):
+        if candidate.exists() and not candidate.is_dir():
+            return candidate
+    names = ", ".join(f"configs/{file.name}" for file in sorted(shipped.glob("*.yaml")))
+    raise CflError(f"--config {path}: no such file. Check the path, or use one of cfl's own: {names}.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys. `x.class_path` becomes `x`, and `x.init_args.y` becomes `x.y`."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        parts = [part for part in f"{prefix}.{name}".split(".") if part not in ("", "init_args", "class_path")]
+        key = ".".join(parts)
+        if isinstance(value, Mapping) and (value or name == "init_args") and type(value) is dict:
+            flat |= flatten(value, key)
+        else:
+            flat[key] = value
+    return flat
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    """YAML in which every scalar outside a list, null aside, is still text."""
+
+    def as_text(typed: Any, raw: Any) -> Any:
+        if isinstance(typed, dict) and len(typed) == len(raw) and "<<" not in raw:
+            return {key: as_text(value, raw[key]) for key, value in zip(raw, typed.values(), strict=True)}
+        return raw if typed is not None and isinstance(raw, str) else typed
+
+    try:
+        return as_text(yaml.safe_load(text), yaml.load(text, yaml.BaseLoader))
+    except (yaml.YAMLError, ValueError) as error:
+        raise CflError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The layer in one YAML file."""
+    found = find_config(path)
+    try:
+        tree = parse_yaml(found.read_bytes(), str(found))
+    except OSError as error:
+        raise CflError(f"Cannot read --config {found}: {error.strerror}.") from error
+    require(isinstance(tree, dict | None), f"{found} must hold keys and values, such as `seed: 0`.")
+    return flatten(tree or {})
+
+
+def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """The `--config` files in `argv`, and the layer that its other flags make. A bare flag means true."""
+    files: list[str] = []
+    flags: dict[str, Any] = {}
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        require(word.startswith("--"), f"Expected a flag such as --seed, not {word!r}. Quote values with spaces.")
+        key, equals, value = word[2:].partition("=")
+        if not equals and words and not words[0].startswith("--"):
+            value = words.pop(0)
+        elif not equals:
+            require(key != "config", "--config needs the path of a YAML file.")
+            flags[key] = True
+            continue
+        if key == "config":
+            files.append(value)
+        elif key.endswith("+"):
+            flags.setdefault(key, []).append(parse_yaml(value, word))
+        else:
+            flags |= flatten({key: parse_yaml(value, word) if value.startswith("{") and ":" in value else value})
+    return files, flags

@@ -1,0 +1,224 @@
+"""From stacked layers to a typed config, and back.
+
+The layers first settle which class each slot holds. jsonargparse then checks every key against the
+signatures of exactly those classes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import difflib
+import inspect
+import os
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import docstring_parser
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+
+from cfl.config.layers import flatten, parse_yaml, read_file
+from cfl.config.plugins import Plugin, Slot, import_object
+from cfl.errors import CflError, require
+
+Config = TypeVar("Config")
+Files = Iterable[str | os.PathLike[str]]
+
+
+def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] | None = None) -> Config:
+    """Stack `files` in order, put `overrides` (nested or dotted) on top, and check the result."""
+    values = stack(schema, files, overrides)
+    lists = {slot.key: _plugin_list(slot, values) for slot in _slots(schema, many=True)}
+    choices = {slot.key: values.pop(slot.key, slot.default) for slot in _slots(schema)}
+    parser = ArgumentParser(exit_on_error=False)
+    add_keys(parser, schema, choices)
+    for key in values:
+        owner = key.rpartition(".")[0]
+        require(choices.get(owner, "") is not None, f"--{key} needs a class to apply to: add --{owner} CLASS.")
+    built, recorded = _parse(parser, values)
+    plugins = {s.key: _plugin(s, choices[s.key], built.get(s.key), recorded) for s in _slots(schema)}
+    return _build(schema, "", built, plugins | lists)
+
+
+def stack(schema: type, files: Files, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """All layers as one. A layer that changes a slot's class drops the old class's arguments."""
+    values: dict[str, Any] = {}
+    for layer in [*map(read_file, files), flatten(overrides or {})]:
+        for slot in _slots(schema):
+            if slot.key not in layer:
+                continue
+            choice = layer[slot.key] = None if layer[slot.key] in ("null", "None", "none") else layer[slot.key]
+            require(choice is not None or slot.default is None, f"--{slot.key} cannot be null. {_options(slot)}")
+            old = values.get(slot.key, slot.default)
+            if _is_class(choice) and _is_class(old) and slot.name(choice) == slot.name(old):
+                continue
+            keeps = slot.keeps_arguments and isinstance(choice, str) and slot.name(choice) in slot.names
+            kept = inspect.signature(slot.load(choice)).parameters if keeps else {}
+            prefix = f"{slot.key}."
+            values = {k: v for k, v in values.items() if not k.startswith(prefix) or k[len(prefix) :] in kept}
+        values |= layer
+    return values
+
+
+def add_keys(parser: ArgumentParser, schema: type, choices: Mapping[str, Any], prefix: str = "") -> None:
+    """Give `parser` a flag for each key of `schema`, and of the classes in `choices`."""
+    docs = docstring_parser.parse(schema.__doc__ or "")
+    helps = {parameter.arg_name: parameter.description for parameter in docs.params}
+    inner = {field.name: field for field in dataclasses.fields(schema) if "slot" in field.metadata}
+    groups = _groups(schema)
+    group = parser.add_argument_group(docs.short_description)
+    group.add_class_arguments(schema, prefix[:-1] or None, as_group=False, skip={*inner, *groups})
+    for field in dataclasses.fields(schema):
+        if field.name in groups:
+            add_keys(parser, groups[field.name], choices, f"{prefix}{field.name}.")
+        elif field.name in inner:
+            slot = field.metadata["slot"]
+            choice = choices.get(slot.key, slot.default)
+            section = parser.add_argument_group(f"The class in --{slot.key}, and its arguments")
+            section.add_argument(
+                f"--{slot.key}",
+                dest=f"class_of_{field.name}",
+                metavar="CLASS",
+                default=slot.name(choice) if _is_class(choice) else None,
+                help=helps.get(field.name),
+            )
+            if _is_class(choice):
+                _add_arguments(section, slot, choice)
+
+
+def to_dict(config: Any) -> Any:
+    """The config as plain nested values. Loading them gives the same config."""
+    if isinstance(config, Plugin):
+        arguments = config.arguments if config.recorded is None else config.recorded
+        return {"class_path": config.class_path, **arguments}
+    if dataclasses.is_dataclass(config):
+        return {field.name: to_dict(getattr(config, field.name)) for field in dataclasses.fields(config)}
+    return [to_dict(item) for item in config] if isinstance(config, list | tuple) else config
+
+
+def to_yaml(config: Any) -> str:
+    return yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
+
+
+def _options(slot: Slot) -> str:
+    return f"Give {', '.join(slot.names)}, or a class path."
+
+
+def _is_class(choice: Any) -> bool:
+    return isinstance(choice, str | type)
+
+
+def _groups(schema: type) -> dict[str, type]:
+    hints = typing.get_type_hints(schema).items()
+    return {n: t for n, t in hints if isinstance(t, type) and dataclasses.is_dataclass(t) and t is not Plugin}
+
+
+def _slots(schema: type, many: bool = False) -> Iterator[Slot]:
+    for field in dataclasses.fields(schema):
+        if "slot" in field.metadata and field.metadata.get("many", False) == many:
+            yield field.metadata["slot"]
+    for group in _groups(schema).values():
+        yield from _slots(group, many)
+
+
+def _add_arguments(container: Any, slot: Slot, choice: str | type) -> None:
+    light = slot.signatures.get(slot.name(choice))
+    cls = import_object(light) if light else slot.load(choice)
+    container.add_class_arguments(cls, slot.key, as_group=False, skip={"params"}, fail_untyped=False)
+
+
+def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace, dict[str, Any]]:
+    """The checked values: as objects, and as YAML can hold them."""
+    keys = [a.dest for a in parser._actions if a.dest != "help" and not a.dest.startswith("class_of_")]
+    given = Namespace()
+    for key, value in values.items():
+        if isinstance(value, os.PathLike | datetime.date):
+            value = str(value)
+        owner = next((known for known in keys if key.startswith(f"{known}.")), None)
+        is_group = owner is not None and any(known.startswith(f"{owner}.") for known in keys)
+        if key not in keys and (owner is None or is_group):
+            if value == {} and any(known.startswith(f"{key}.") for known in keys):
+                continue
+            raise CflError(_unknown_key(key, keys))
+        inside_a_mapping = key not in keys and isinstance(value, str)
+        given[key] = parse_yaml(f"[{value}]", key)[0] if inside_a_mapping and value else value
+    try:
+        parsed = parser.parse_object(given.as_dict())
+        recorded = yaml.safe_load(parser.dump(parsed, skip_unset=False))
+        return parser.instantiate(parsed), recorded
+    except (ArgumentError, TypeError) as error:
+        raise CflError(_bad_value(str(error), parser, values)) from error
+
+
+def _unknown_key(key: str, keys: Sequence[str]) -> str:
+    group = key.rpartition(".")[0]
+    if inside := [known for known in keys if known.startswith(f"{key}.")]:
+        return f"--{key} is a group of keys. Set one of them, such as --{inside[0]}."
+    if close := difflib.get_close_matches(key, keys, 1, 0.8):
+        return f"--{key} is not a known key. Did you mean --{close[0]}?"
+    siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == group]
+    listing = f"Here {group} has: {', '.join(siblings)}." if group and siblings else "--help lists them all."
+    return f"--{key} is not a known key. {listing}"
+
+
+def _bad_value(message: str, parser: ArgumentParser, values: Mapping[str, Any]) -> str:
+    for action in parser._actions:
+        if action.dest in values and f'key "{action.dest}"' in message:
+            hint = getattr(action, "_typehint", None)
+            kind = hint.__name__ if type(hint) is type else str(hint).replace("typing.", "")
+            return f"--{action.dest} cannot be {values[action.dest]!r}. Its type is {kind}."
+    return message
+
+
+def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict[str, Any]) -> Plugin | None:
+    if choice is None:
+        return None
+    if not _is_class(choice):
+        slot.load(type(choice))
+        return Plugin(slot, type(choice), instance=choice, recorded=_arguments_of(choice))
+    for part in slot.key.split("."):
+        recorded = recorded.get(part) or {}
+    given = dict(arguments.as_dict() if arguments else {})
+    if light := slot.signatures.get(slot.name(choice)):
+        import_object(light)(**given)
+    return Plugin(slot, choice, given, recorded=recorded)
+
+
+def _arguments_of(instance: Any) -> dict[str, Any]:
+    """The constructor arguments that an object keeps under their own names."""
+    holder = getattr(instance, "options", instance)
+    values = {name: getattr(holder, name, ...) for name in inspect.signature(type(instance)).parameters}
+    return {name: value for name, value in values.items() if type(value) in (bool, int, float, str, type(None))}
+
+
+def _plugin_list(slot: Slot, values: dict[str, Any]) -> list[Plugin | None]:
+    """Take a list slot out of `values`. `key+` appends to it, and `key.x` sets x on its last entry."""
+    entries = values.pop(slot.key, None)
+    entries = parse_yaml(entries, f"--{slot.key}") if isinstance(entries, str) else entries
+    entries = [] if entries is None else list(entries) if isinstance(entries, list | tuple) else [entries]
+    layers = [flatten({slot.key: entry}) for entry in entries + values.pop(f"{slot.key}+", [])]
+    for key in [key for key in values if key.startswith(f"{slot.key}.") and layers]:
+        layers[-1][key] = values.pop(key)
+    plugins = []
+    for layer in layers:
+        choice = layer.pop(slot.key, None)
+        require(choice is not None, f"Each entry of --{slot.key} needs a class_path.")
+        parser = ArgumentParser(exit_on_error=False)
+        if _is_class(choice):
+            _add_arguments(parser, slot, choice)
+        built, recorded = _parse(parser, layer)
+        plugins.append(_plugin(slot, choice, built.get(slot.key), recorded or {}))
+    return plugins
+
+
+def _build(schema: type[Config], prefix: str, built: Namespace, plugins: Mapping[str, Any]) -> Config:
+    groups, arguments = _groups(schema), {}
+    for name in typing.get_type_hints(schema):
+        key = prefix + name
+        if name in groups:
+            arguments[name] = _build(groups[name], f"{key}.", built, plugins)
+        else:
+            arguments[name] = plugins[key] if key in plugins else built[key]
+    return schema(**arguments)

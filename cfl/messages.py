@@ -1,0 +1,25 @@
+"""Where cfl's log messages go."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+
+class _Terminal(logging.Handler):
+    """Writes to standard error without breaking a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        label = "warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(label + record.getMessage(), file=sys.stderr)
+
+
+def show_messages(level: int) -> None:
+    """Print cfl's messages from `level` up, unless the program has set up logging itself."""
+    logger = logging.getLogger("cfl")
+    if not logger.hasHandlers():
+        logger.addHandler(_Terminal())
+    if any(isinstance(handler, _Terminal) for handler in logger.handlers):
+        logger.setLevel(level)

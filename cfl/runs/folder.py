@@ -1,0 +1,212 @@
+"""The run folder: the record that reports and W&B are views of. docs/run-folder.md lists its files."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import platform
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import yaml
+from filelock import FileLock, Timeout
+
+from cfl import __version__, files
+from cfl.config import flatten, to_dict, to_yaml
+from cfl.errors import CflError, Interrupted, require
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT_VERSION = 1
+
+# A run may continue with these keys changed: they say where it runs, not what it computes.
+FREE_KEYS = ("out_dir", "wandb.", "fabric.devices", "fabric.num_nodes")
+
+Status = Literal["new", "running", "stopped", "failed", "finished"]
+
+
+def binding_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys that make a run the run that it is."""
+    return {key: value for key, value in flatten(config).items() if not key.startswith(FREE_KEYS)}
+
+
+def default_out_dir(command: str, config: Any) -> Path:
+    """A folder named after the config, so that the same command finds the same run again."""
+    return Path("runs") / f"{command}-{files.fingerprint(binding_keys(to_dict(config)))[:8]}"
+
+
+class RunFolder:
+    """Reads and writes one run's files. Every write is atomic, and `summary.json` comes last."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "summary.json").exists()
+
+    @property
+    def has_results(self) -> bool:
+        """Whether starting another run here would lose work."""
+        return self.finished or any(self.path.glob("checkpoints/*.safetensors"))
+
+    def status(self) -> Status:
+        if self.finished:
+            return "finished"
+        if (self.path / ".lock").exists():
+            try:
+                with FileLock(self.path / ".lock", timeout=0):
+                    pass
+            except Timeout:
+                return "running"
+            except OSError:
+                pass  # a folder that this user may only read
+        return "failed" if self.failure() else "stopped" if (self.path / "run.json").exists() else "new"
+
+    def failure(self) -> str | None:
+        """Why the latest attempt failed, if it did."""
+        path = self.path / "error.txt"
+        return path.read_text(encoding="utf-8").strip() if path.exists() else None
+
+    def config(self) -> dict[str, Any]:
+        return self._read("config.yaml", lambda path: dict(yaml.safe_load(path.read_bytes())))
+
+    def summary(self) -> dict[str, Any]:
+        return self._read_json("summary.json")
+
+    def record(self) -> dict[str, Any]:
+        """`run.json`: the command, the run's id, library versions and facts about the data."""
+        return self._read_json("run.json")
+
+    def has_table(self, name: str) -> bool:
+        return (self.path / f"{name}.parquet").exists()
+
+    def table(self, name: str) -> pd.DataFrame:
+        import pandas as pd
+
+        return self._read(f"{name}.parquet", pd.read_parquet)
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        with files.atomic(self.path / f"{name}.parquet") as path:
+            table.to_parquet(path, index=False)
+
+    @contextmanager
+    def claimed(self, config: Any) -> Iterator[None]:
+        """Hold the folder against other processes, refuse a changed config, and note the cause of a failure."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock", timeout=1).acquire()
+        except Timeout:
+            raise CflError(
+                f"Another process is running in {self.path}. Wait for it, stop it, or choose another --out_dir."
+            ) from None
+        except OSError as error:
+            raise CflError(f"Cannot write to --out_dir {self.path}: {error.strerror}. Choose another.") from error
+        with lock:
+            self._refuse_other_runs(config)
+            files.remove(self.path / "error.txt")
+            try:
+                yield
+            except Interrupted:
+                raise
+            except Exception as error:
+                self.note_failure(describe(error))
+                raise
+
+    def note_failure(self, cause: str) -> None:
+        if not self.finished:
+            with suppress(CflError):
+                files.write_text(self.path / "error.txt", cause + "\n")
+
+    def begin(self, command: str, config: Any, data_fingerprint: str, **facts: Any) -> None:
+        """Write `run.json` and `config.yaml`, or, for a run that has results, refuse changed data."""
+        if self.has_results:
+            before = self.record()
+            changes = differences(flatten(before.get("data", {})), flatten(_plain(facts.get("data", {}))))
+            require(
+                before["data_fingerprint"] == data_fingerprint,
+                f"The data has changed since the run in {self.path} began:\n"
+                f"  fingerprint: {before['data_fingerprint']} -> {data_fingerprint}\n{changes}"
+                "Put the old data back to continue that run, or choose another --out_dir.",
+            )
+            return
+        before = self.record() if (self.path / "run.json").exists() else {}
+        identity = files.fingerprint([binding_keys(to_dict(config)), data_fingerprint])
+        libraries = ("torch", "lightning", "transformers", "numpy")
+        record = {
+            "command": command,
+            "id": before["id"] if before.get("identity") == identity else uuid.uuid4().hex[:12],
+            "identity": identity,
+            "versions": {"cfl": __version__, "python": platform.python_version()}
+            | {name: metadata.version(name) for name in libraries},
+            "data_fingerprint": data_fingerprint,
+        }
+        self._write_json("run.json", record | facts)
+        files.write_text(self.path / "config.yaml", to_yaml(config))
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        """Mark the run as finished, and delete the checkpoints that it no longer needs."""
+        self._write_json("summary.json", summary)
+        files.remove(self.path / "checkpoints")
+
+    def _refuse_other_runs(self, config: Any) -> None:
+        if not (self.path / "run.json").exists():
+            names = ("config.yaml", "summary.json", "model", "checkpoints", "*.parquet", "model.safetensors")
+            for path in (path for name in names for path in self.path.glob(name)):
+                raise CflError(
+                    f"{self.path} holds {path.name} but is not a cfl run folder. Choose another --out_dir."
+                )
+        elif self.has_results:
+            changes = differences(binding_keys(self.config()), binding_keys(yaml.safe_load(to_yaml(config))))
+            require(
+                not changes,
+                f"{self.path} holds {'a finished' if self.finished else 'an unfinished'} run with another "
+                f"config:\n{changes}Choose another --out_dir, or delete that folder to start again.",
+            )
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        text = json.dumps(_plain({"format_version": FORMAT_VERSION, **content}), indent=2, ensure_ascii=False)
+        files.write_text(self.path / name, text + "\n")
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        content = self._read(name, lambda path: dict(json.loads(path.read_bytes())))
+        require(
+            content.get("format_version", 0) <= FORMAT_VERSION,
+            f"{self.path} was written in format {content.get('format_version')} by a newer cfl. Upgrade cfl.",
+        )
+        return content
+
+    def _read(self, name: str, reader: Any) -> Any:
+        path = self.path / name
+        require(path.exists(), f"{path} does not exist. Check the path, and that the run has finished.")
+        try:
+            return reader(path)
+        except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+            raise CflError(f"{path} is damaged ({error}). Restore it, or repeat the run.") from error
+
+
+def describe(error: BaseException) -> str:
+    """The cause of a failure, in a line."""
+    return str(error) if isinstance(error, CflError | Interrupted) else f"{type(error).__name__}: {error}"
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """A line for each key whose value differs."""
+    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return "".join(f"  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}\n" for key in changed)
+
+
+def _plain(value: Any) -> Any:
+    """`value` as strict JSON can hold it: a missing number is null."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
