@@ -1,0 +1,39 @@
+"""Dropout masks that are a pure function of the step's key, the row, the position and the place in the model.
+
+A mask is a window into one fixed, shuffled ring of zeros and 1 / (1 − rate). A hash picks where the window
+starts. So the masks of a whole batch are one gather, on any hardware, whatever else is in the batch.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfl import rng
+from cfl.engines.fast.segments import send
+
+RING = 2**20
+WIDEST = 2**14
+"""The widest mask: a model's width, or an example's length."""
+
+
+def token_seeds(keys: np.ndarray, rows: np.ndarray, positions: np.ndarray, device: torch.device) -> Tensor:
+    """For each token, where its first window starts and how far apart its windows are: [2, token]."""
+    hashes = rng.mix(rng.mix(keys, rows), positions)
+    return send(np.stack([hashes % RING, (hashes >> 32) % RING | 1]).astype(np.int64), device)
+
+
+def masks(seeds: Tensor, site: int | Tensor, rate: float, width: int, dtype: torch.dtype) -> Tensor:
+    """[token, width] factors for the dropout numbered `site`. Each attention head counts as a site."""
+    starts = (seeds[0] + seeds[1] * site).bitwise_and_(RING - 1)
+    return _ring(rate, dtype, seeds.device).unfold(0, width, 1).index_select(0, starts.view(-1))
+
+
+@lru_cache(maxsize=4)
+def _ring(rate: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    kept = rng.generator("dropout ring").permutation(RING) >= round(rate * RING)
+    values = kept / (1 - rate) if rate < 1 else np.zeros(RING)
+    return torch.from_numpy(np.concatenate([values, values[:WIDEST]])).to(device, dtype)

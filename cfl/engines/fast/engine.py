@@ -1,0 +1,148 @@
+"""The engine's four operations, each a loop over groups of devices or batches of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfl.continual.regularizer import ModelRegularizer
+from cfl.data.base import FederatedData
+from cfl.data.tokens import TokenBatches
+from cfl.engines.base import CohortUpdate, DeviceJob, Engine, LocalTraining
+from cfl.engines.fast import hardware
+from cfl.engines.fast.architecture import Architecture, why_not_stock
+from cfl.engines.fast.batch import Batch
+from cfl.engines.fast.cohort import Cohort, by_parameter
+from cfl.engines.fast.groups import Planner
+from cfl.engines.fast.layers import Layers
+from cfl.engines.fast.network import Network
+from cfl.engines.fast.segments import starts_of
+from cfl.models.masked_lm import MaskedLM
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+DOT_PIECE = 2**17
+"""Long dot products are summed in float64 from pieces of this length."""
+
+
+def why_not_fast(module: nn.Module, data: FederatedData, training: LocalTraining) -> str | None:
+    """What keeps the fast engine from computing the reference engine's update, or None if nothing does."""
+    if not isinstance(module, MaskedLM):
+        return f"{type(module).__name__} is not a MaskedLM"
+    for method in ("loss", "forward", "training_step"):
+        if _overrides(module, MaskedLM, method):
+            return f"{type(module).__name__} overrides {method}"
+    if not isinstance(data, TokenBatches) or _overrides(data, TokenBatches, "batch"):
+        return f"{type(data).__name__} builds its own batches"
+    if training.regularizer is not None and type(training.regularizer) is not ModelRegularizer:
+        return f"the regulariser {type(training.regularizer).__name__} is not ModelRegularizer"
+    for name, part in module.named_modules():
+        if any(getattr(part, hooks) for hooks in HOOKS) or "forward" in vars(part):
+            return f"{name or 'the module'} has a hook or a replaced forward"
+    saved = module.state_dict().keys()
+    if any(name in saved and buffer.is_floating_point() for name, buffer in module.named_buffers()):
+        return "the module has buffers that are averaged"
+    return why_not_stock(module.net)
+
+
+def _overrides(instance: object, base: type, method: str) -> bool:
+    return getattr(getattr(instance, method), "__func__", None) is not getattr(base, method)
+
+
+class FastEngine(Engine):
+    """For a run that `why_not_fast` has passed."""
+
+    name = "fast"
+
+    def __init__(
+        self,
+        module: nn.Module,
+        data: FederatedData,
+        training: LocalTraining,
+        eval_batch_size: int = 256,
+        memory_budget_mb: int | None = None,
+    ) -> None:
+        super().__init__(module, data, training, eval_batch_size)
+        assert isinstance(data, TokenBatches)
+        self.table, self.memory_budget_mb = data.table, memory_budget_mb
+        self.network = Network(Architecture.of(module.net), hardware.Scratch())
+        self.scratch = hardware.Scratch(), hardware.Scratch()
+
+    @property
+    def budget_bytes(self) -> int:
+        if self.memory_budget_mb is not None:
+            return self.memory_budget_mb * hardware.MB
+        model_bytes = sum(parameter.nbytes for parameter in self.module.parameters())
+        return hardware.automatic_budget(self.network.model.words.weight.device, model_bytes)
+
+    def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
+        cohort, total, tallies = self._cohort(anchor), self.weights.zeros(), []
+        with self._planning() as planner:
+            for numbers in planner.groups(jobs, cohort.private_size, always_private=False):
+                group = [jobs[number] for number in numbers]
+                shares = total.new_tensor([job.weight for job in group])
+                if len(group[0].steps) == 1:
+                    tally = cohort.add_single_steps(group, shares, total)
+                else:
+                    deltas, tally = cohort.deltas(group)
+                    total.addmv_(deltas.T, shares)
+                    del deltas  # so that its buffer can be replaced by a larger one
+                tallies.append((numbers, tally))
+        loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
+        for numbers, tally in tallies:
+            loss_sums[numbers], counts[numbers] = tally.loss_sums.cpu().numpy(), tally.counts
+        return CohortUpdate(total, sum(job.weight for job in jobs), loss_sums, counts)
+
+    def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
+        cohort, products = self._cohort(anchor), np.zeros((len(jobs), len(directions)))
+        with self._planning() as planner:
+            for numbers in planner.groups(jobs, cohort.private_size, always_private=True):
+                products[numbers] = _dots(cohort.deltas([jobs[number] for number in numbers])[0], directions)
+        return products * np.array([job.weight for job in jobs])[:, None]
+
+    def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._packed_losses(rows, None, None)
+
+    def gradient(self, rows: np.ndarray, key: int | None = None) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        gradient = self.weights.zeros()
+        sums, counts = self._packed_losses(rows, key, by_parameter(self.weights, gradient))
+        return sums, counts, gradient.div_(max(int(counts.sum()), 1))
+
+    def _packed_losses(
+        self, rows: np.ndarray, key: int | None, totals: dict[Tensor, Tensor] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's loss sum and count. The gradient of the sums' sum is added to `totals`."""
+        sums, counts = np.zeros(len(rows)), np.zeros(len(rows), np.int64)
+        one = self.network.model.words.weight.new_ones(1)
+        with self._planning() as planner:
+            for part in planner.batches(rows, self.eval_batch_size):
+                batch = Batch(self.table, self.network.model, [rows[part]], None if key is None else [key])
+                layers = Layers({}, autocast=None, for_norms=False)
+                if totals is None:
+                    losses = self.network.losses(batch, layers)
+                else:
+                    losses, _ = self.network.backward(batch, layers, one)
+                    for parameter, gradient in layers.gradients.items():
+                        gradient.add_to_sum(totals[parameter], one)
+                sums[part] = np.add.reduceat(losses.cpu().numpy(), starts_of(batch.targets))
+                counts[part] = batch.targets
+        return sums, counts
+
+    def _cohort(self, anchor: Tensor | None) -> Cohort:
+        return Cohort(self.network, self.table, self.weights, self.training, anchor, *self.scratch)
+
+    @contextmanager
+    def _planning(self) -> Iterator[Planner]:
+        """A planner, with the caller's autograd and autocast modes set aside."""
+        weight = self.network.model.words.weight
+        with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+            yield Planner(self.table, self.network.model, self.budget_bytes // weight.element_size())
+
+
+def _dots(deltas: Tensor, directions: Tensor) -> np.ndarray:
+    pieces = zip(deltas.split(DOT_PIECE, 1), directions.split(DOT_PIECE, 1), strict=True)
+    products = [part.to(direction.dtype) @ direction.T for part, direction in pieces]
+    return torch.stack(products).sum(0, dtype=torch.float64).cpu().numpy()

@@ -1,0 +1,111 @@
+"""Sums and matrix products over packed rows that belong to several devices."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cfl.engines.fast import hardware
+
+
+def send(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def starts_of(sizes: np.ndarray) -> np.ndarray:
+    return np.cumsum(sizes) - sizes
+
+
+def bag_sums(rows: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Σ weight · rows[index] over each run of `index`. Unlike a scatter, it adds in a fixed order on a GPU."""
+    return torch.nn.functional.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weights)
+
+
+class Segments:
+    """Rows laid end to end, of which the d-th device owns `sizes[d]`.
+
+    A product with a matrix per device runs either as a loop over views, or as one batched product on a
+    padded copy, whichever costs less. Padding repeats a device's own last row, so that a device that is
+    not finite cannot touch another.
+    """
+
+    def __init__(self, sizes: np.ndarray, device: torch.device) -> None:
+        self.sizes, self.starts, self.device = sizes, starts_of(sizes), device
+        self.size_list: list[int] = sizes.tolist()
+        self.rows, self.longest = sum(self.size_list), max(self.size_list)
+        self.owners = np.repeat(np.arange(len(sizes)), sizes)
+        self.owner = send(self.owners, device)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[device, ...] to [row, ...]."""
+        return values.index_select(0, self.owner)
+
+    def sum(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        """[row, width] to [device, width]."""
+        return bag_sums(x, *self._bags, weights)
+
+    def product(
+        self, x: Tensor, matrices: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Each row times its device's matrix, plus its device's bias."""
+        out = x.new_empty(self.rows, matrices.shape[2]) if out is None else out
+        if self._should_pad(x, out):
+            padded = self._pad(x)
+            padded = padded @ matrices if bias is None else torch.baddbmm(bias[:, None], padded, matrices)
+            return torch.index_select(padded.flatten(0, 1), 0, self._padding[2], out=out)
+        parts = zip(x.split(self.size_list), matrices.unbind(), out.split(self.size_list), strict=True)
+        if bias is not None:
+            torch.index_select(bias, 0, self.owner, out=out)
+        for rows, matrix, result in parts:
+            result.addmm_(rows, matrix, beta=int(bias is not None))
+        return out
+
+    def add_outer(self, target: Tensor, g: Tensor, x: Tensor, beta: int = 1) -> Tensor:
+        """target[d] = beta · target[d] + G_dᵀ X_d, in place."""
+        if self._should_pad(g, x):
+            return target.baddbmm_(self._pad(g).mT, self._pad(x, zeros=True), beta=beta)
+        parts = zip(target.unbind(), g.T.split(self.size_list, 1), x.split(self.size_list), strict=True)
+        for matrix, left, right in parts:
+            matrix.addmm_(left, right, beta=beta)
+        return target
+
+    def outer_square_norms(self, g: Tensor, x: Tensor) -> Tensor:
+        """‖G_dᵀ X_d‖² without forming the product: the sum of (G_d G_dᵀ) ∘ (X_d X_dᵀ)."""
+
+        def square(left: Tensor, right: Tensor) -> Tensor:
+            return (left @ left.mT).mul_(right @ right.mT).sum((-2, -1))
+
+        if self._should_pad(g, x, launches=6, flops_per_row=4 * self.longest * (g.shape[1] + x.shape[1])):
+            return square(self._pad(g), self._pad(x, zeros=True))
+        return torch.stack(list(map(square, g.split(self.size_list), x.split(self.size_list))))
+
+    def _should_pad(self, a: Tensor, b: Tensor, launches: int = 1, flops_per_row: int | None = None) -> bool:
+        flops_per_row = flops_per_row or 2 * a.shape[1] * b.shape[1]
+        padded = len(self) * self.longest
+        waste = (padded - self.rows) * flops_per_row + padded * (
+            a.shape[1] + b.shape[1]
+        ) * hardware.COPY_FLOPS
+        return waste < ((len(self) - 1) * launches - 2) * hardware.launch_flops(self.device)
+
+    def _pad(self, x: Tensor, zeros: bool = False) -> Tensor:
+        source, real, _ = self._padding
+        padded = x.index_select(0, source).view(len(self), self.longest, -1)
+        return padded.mul_(real) if zeros else padded
+
+    @cached_property
+    def _bags(self) -> tuple[Tensor, Tensor]:
+        return torch.arange(self.rows, device=self.device), send(self.starts, self.device)
+
+    @cached_property
+    def _padding(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each padded slot's row, whether the slot is real, and each row's slot."""
+        place, sizes = np.arange(self.longest), self.sizes[:, None]
+        source, real = self.starts[:, None] + np.minimum(place, sizes - 1), place < sizes
+        arrays = source.ravel(), real[:, :, None], np.flatnonzero(real)
+        return send(arrays[0], self.device), send(arrays[1], self.device), send(arrays[2], self.device)

@@ -1,0 +1,90 @@
+"""Small random models, text and cohorts for holding the fast engine to the reference."""
+
+import numpy as np
+import torch
+import transformers
+
+from cfl.data.base import FederatedData
+from cfl.data.tokens import TokenBatches, TokenTable
+from cfl.engines.base import DeviceJob, Step
+from cfl.engines.fast.engine import FastEngine
+from cfl.engines.reference import ReferenceEngine
+from cfl.models.masked_lm import MaskedLM
+
+KINDS = ("bert", "distilbert", "roberta")
+PAD, START, END, MASK = 1, 0, 2, 3
+
+
+class Text(TokenBatches, FederatedData):
+    """Random rows. A few inner pieces are the padding piece, as when a user's text spells it out."""
+
+    def __init__(self, seed=0, rows=60, vocab=40, longest=12):
+        generator = np.random.default_rng(seed)
+        offsets = np.concatenate([[0], np.cumsum(generator.integers(3, longest + 1, rows))])
+        tokens = generator.integers(4, vocab - 1, offsets[-1])  # the last piece is left for tests to place
+        tokens[generator.random(len(tokens)) < 0.03] = PAD
+        tokens[offsets[:-1]], tokens[offsets[1:] - 1] = START, END
+        identities = generator.integers(0, 2**63, rows).astype(np.uint64)
+        self.table = TokenTable(tokens, offsets, identities, vocab, MASK, PAD, np.arange(4, vocab - 1), 7)
+
+    def prepare(self, model):
+        pass
+
+
+def model(
+    kind="bert", layers=2, heads=2, size=4, inner=12, vocab=40, dropout=0.0, dtype=torch.float64, **options
+):
+    """Every parameter is moved off its first value, so that no bias is 0 and no gain is 1."""
+    options |= {"vocab_size": vocab, "max_position_embeddings": 40, "pad_token_id": PAD}
+    options |= {"num_hidden_layers": layers, "num_attention_heads": heads, "hidden_size": heads * size}
+    if kind == "distilbert":
+        options |= {"hidden_dim": inner, "dropout": dropout, "attention_dropout": 2 * dropout}
+    else:
+        options |= {"intermediate_size": inner, "hidden_dropout_prob": dropout}
+        options |= {"attention_probs_dropout_prob": 2 * dropout}
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.manual_seed(0)
+        net = transformers.AutoModelForMaskedLM.from_config(
+            transformers.AutoConfig.for_model(kind, **options)
+        )
+        for parameter in net.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return MaskedLM.wrap(net).to(dtype)
+
+
+def cohort(sizes=(1, 9, 4, 2, 14, 1, 5, 3), batch=4, epochs=1, seed=0, rows=60):
+    generator, jobs = np.random.default_rng(seed), []
+    for device, size in enumerate(sizes):
+        own, steps = generator.choice(rows, size, replace=False), []
+        for _ in range(epochs):
+            own = generator.permutation(own)
+            steps += [Step(own[i : i + batch], int(generator.integers(2**63))) for i in range(0, size, batch)]
+        jobs.append(DeviceJob(device, float(generator.uniform(0.5, 9)), size, steps))
+    return jobs
+
+
+def engines(module, data, training, **options):
+    return FastEngine(module, data, training, **options), ReferenceEngine(module, data, training)
+
+
+def noise(like, *shape, seed=1):
+    return torch.randn(*shape, len(like), generator=torch.Generator().manual_seed(seed)).to(like)
+
+
+def near_anchor(engine):
+    flat = engine.weights.flat()
+    return flat + 0.01 * noise(flat)
+
+
+def distance(actual, expected):
+    """Relative L2."""
+    actual, expected = (torch.as_tensor(x).double().cpu() for x in (actual, expected))
+    return float((actual - expected).norm() / expected.norm())
+
+
+def assert_same_update(actual, expected, tolerance=1e-9):
+    assert distance(actual.delta, expected.delta) < tolerance
+    assert actual.delta.dtype == expected.delta.dtype
+    assert actual.total_weight == expected.total_weight
+    np.testing.assert_array_equal(actual.counts, expected.counts)
+    np.testing.assert_allclose(actual.loss_sums, expected.loss_sums, rtol=tolerance)
