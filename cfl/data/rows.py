@@ -1,0 +1,147 @@
+"""The first cached stage: a source's rows, cleaned, with devices numbered and times in seconds."""
+
+from __future__ import annotations
+
+import json
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from cfl.data.notes import Notes, listed, plural, quoted
+from cfl.data.options import MAX_ROWS, MAX_TEXT_CHARACTERS, Reading
+from cfl.data.readers.chunks import Chunk, loose
+from cfl.data.readers.tables import TOO_MANY_ROWS
+from cfl.data.timestamps import MISSING, read_times
+from cfl.errors import require
+
+WARMUP, TRAIN, VALIDATION, TEST = range(4)
+SPLITS = {
+    **dict.fromkeys(("warmup", "pretrain"), WARMUP),
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Usable rows in the source's order, memory-mapped."""
+
+    table: pa.Table
+    """`device` (a position in `device_ids`), `text`, `hash`, `time` or `window`, and perhaps `split`."""
+    device_ids: list[str]
+    """Sorted."""
+    window_labels: list[str]
+    notes: Notes
+
+    @classmethod
+    def load(cls, folder: Path) -> Rows:
+        facts = json.loads((folder / "rows.json").read_text())
+        return cls(load_table(folder), facts["device_ids"], facts["window_labels"], Notes(**facts["notes"]))
+
+    def column(self, name: str) -> np.ndarray | None:
+        return self.table[name].to_numpy() if name in self.table.column_names else None
+
+
+def load_table(folder: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
+
+
+def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, notes: Notes) -> None:
+    """Clean `chunks` and save them for `Rows.load`."""
+    kept, count = [], 0
+    for chunk in chunks:
+        count += len(chunk.numbers)
+        require(count <= MAX_ROWS, f"{origin} {TOO_MANY_ROWS}")
+        kept.append(_clean(chunk, reading, notes))
+    if "time" in reading.columns:
+        for index, seconds in enumerate(read_times(kept, reading, notes)):
+            kept[index].columns["time"] = pa.array(seconds)
+            kept[index] = _keep(kept[index], seconds != MISSING)
+    reasons = listed([f"{plural(rows, 'row')}: {reason}" for reason, rows in notes.dropped.items()])
+    require(
+        any(len(chunk.numbers) for chunk in kept),
+        f"{origin} has no usable rows ({reasons}). Check the --data.*_column flags."
+        if reasons
+        else f"{origin} has no rows. Export it again, or choose another --data.source.",
+    )
+    table = pa.concat_tables(pa.table(chunk.columns) for chunk in kept)
+    labels: dict[str, list[str]] = {"window": []}
+    for role in {"device", "window"} & reading.columns.keys():
+        encoded = table[role].dictionary_encode().combine_chunks()
+        order = pc.sort_indices(encoded.dictionary).to_numpy()
+        labels[role] = encoded.dictionary.take(order).to_pylist()
+        codes = np.argsort(order).astype(np.int32)[encoded.indices.to_numpy()]
+        table = table.drop_columns(role).append_column(role, pa.array(codes))
+    table = table.select(sorted(table.column_names))
+    with (folder / "rows.arrow").open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+    facts = {"device_ids": labels["device"], "window_labels": labels["window"], "notes": asdict(notes)}
+    (folder / "rows.json").write_text(json.dumps(facts))
+
+
+def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
+    """Trim and normalise the values, drop rows that lack one, and hash each example."""
+    for role, name in (("text", "text"), ("device", "device id"), ("window", "window"), ("split", "split")):
+        if role in chunk.columns:
+            chunk.columns[role] = pc.utf8_trim_whitespace(chunk.columns[role].fill_null(""))
+            sizes = pc.utf8_length(chunk.columns[role]).to_numpy()
+            notes.drop(f"no {name}", (sizes == 0).sum())
+            if (long := sizes > MAX_TEXT_CHARACTERS).any():
+                notes.bad_rows(
+                    reading.skip_bad_rows,
+                    f"more than {MAX_TEXT_CHARACTERS:,} characters",
+                    f"{chunk.where(int(long.argmax()))}: the {name} has {sizes[long][0]:,} characters, and the "
+                    f"limit is {MAX_TEXT_CHARACTERS:,}. Split it into shorter examples.",
+                    long.sum(),
+                )
+            chunk = _keep(chunk, (sizes > 0) & ~long)
+            chunk.columns[role] = _normalised(chunk.columns[role])
+    if "split" in chunk.columns:
+        chunk = _read_splits(chunk, reading, notes)
+    pairs = zip(chunk.columns["device"].to_pylist(), chunk.columns["text"].to_pylist(), strict=True)
+    hashes = [
+        xxhash.xxh3_64_intdigest(f"{device}\0{' '.join(text.split())}".encode()) for device, text in pairs
+    ]
+    chunk.columns["hash"] = pa.array(np.array(hashes, np.uint64))
+    return chunk
+
+
+def _normalised(values: pa.Array) -> pa.Array:
+    """Composed accents and line feeds, however the file was saved."""
+    if pc.any(pc.match_substring(values, "\r")).as_py():
+        values = pc.replace_substring_regex(values, "\r\n?", "\n")
+    accented = pc.invert(pc.string_is_ascii(values))
+    if not pc.any(accented).as_py():
+        return values
+    composed = [unicodedata.normalize("NFC", text) for text in values.filter(accented).to_pylist()]
+    return pc.replace_with_mask(values, accented, pa.array(composed, values.type))
+
+
+def _read_splits(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
+    encoded = chunk.columns["split"].dictionary_encode()
+    codes = np.array([SPLITS.get(loose(name), -1) for name in encoded.dictionary.to_pylist()], np.int8)
+    splits = codes[encoded.indices.to_numpy()]
+    if len(bad := np.flatnonzero(splits < 0)):
+        notes.bad_rows(
+            reading.skip_bad_rows,
+            "an unknown split",
+            f"{chunk.where(bad[0])}: the split {quoted(chunk.columns['split'][bad[0]])} is not train, test, "
+            "validation or warmup. Rename it, or choose another --data.split_column.",
+            len(bad),
+        )
+    chunk.columns["split"] = pa.array(splits)
+    return _keep(chunk, splits >= 0)
+
+
+def _keep(chunk: Chunk, mask: np.ndarray) -> Chunk:
+    if mask.all():
+        return chunk
+    columns = {role: values.filter(mask) for role, values in chunk.columns.items()}
+    return Chunk(columns, chunk.place, chunk.numbers[mask])

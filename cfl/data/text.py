@@ -1,0 +1,287 @@
+"""Text from devices over time, tokenised once and indexed by device and window.
+
+Importing this module loads no heavy library, so `--help` stays quick.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import cfl
+from cfl.data import synthetic as stream
+from cfl.data.base import FederatedData
+from cfl.data.notes import Notes, plural
+from cfl.data.options import Length, Reading, Sampling, Windowing
+from cfl.data.synthetic import SyntheticOptions
+from cfl.data.tokens import TokenBatches
+from cfl.errors import CflError, require
+from cfl.files import cached
+from cfl.models.sizes import scratch_size
+
+log = logging.getLogger(__name__)
+
+CACHE_FORMAT = 1
+"""Raise this whenever the same input would give another cache entry."""
+
+
+def store_table(table: Any) -> str:
+    """Save a pandas or Arrow table or a `datasets.Dataset` in the cache by content, and return its path."""
+    from cfl.data.readers import tables
+
+    return tables.store(table)
+
+
+class TextData(TokenBatches, FederatedData):
+    """Rows of device, time and text, cut into windows that each end in a test part.
+
+    Args:
+        source: A file, folder or glob (Parquet, Arrow, CSV, TSV, JSON), hf:NAME for a hub data set, or
+            synthetic for the built-in stream. From Python, also a pandas or Arrow table or a Dataset.
+        device_column: A name, a dotted path into nested fields, or a number from 1.
+        time_column: The column of timestamps.
+        text_column: The column of text.
+        window_column: A column of ready-made windows, in place of timestamps.
+        split_column: A column of train, test, validation or warmup, in place of the split by time.
+        start: Where window 1 starts, as an ISO date or a value of window_column. Earlier text is for the
+            vocabulary and warm-up. Null sets some aside.
+        windows: The number of windows.
+        window_length: Such as 5w, 7d, 6mo or 1y. Null divides the time evenly, and is 5w for synthetic.
+        test_length: The part that ends each window and is held out. Null is a fifth of the window.
+        max_test_examples: The most test examples in each window; null keeps all.
+        validation_fraction: The share of each window's training rows held out for choosing rates.
+        shuffle_time: The control without drift: texts move between windows, and each device's counts stay.
+        max_devices: Draw this many devices; null keeps all.
+        seed: Seeds the population, the test masks, every draw of rows, and the synthetic stream.
+        tokenizer: A hub name, a folder or scratch:SIZE; null uses the model's.
+        max_tokens: Cut examples to this many tokens; null uses the model's longest input.
+        cut_vocabulary: Keep only the pieces in use. It is faster, and changes the loss.
+        time_format: s, ms, us, ns, spreadsheet, or a strptime pattern; null recognises the usual forms.
+        day_first: Whether 01/02/2024 is 1 February; null lets the data settle it.
+        timezone: The zone of times without an offset, and of the windows' calendar.
+        separator: The character between CSV fields; null finds a comma, tab, semicolon or bar.
+        quoting: Whether double quotes enclose CSV fields; false makes them plain text.
+        encoding: The encoding of text files; null reads UTF-8, UTF-16 and Windows-1252.
+        skip_bad_rows: Drop and count rows that cannot be read, where the run would otherwise stop.
+        synthetic: The built-in stream.
+    """
+
+    vocab_size: int
+    kept_ids: np.ndarray | None
+    """With `cut_vocabulary`, the tokeniser's id for each id in `table`."""
+
+    def __init__(
+        self,
+        source: str = "synthetic",
+        *,
+        device_column: str = "device_id",
+        time_column: str = "timestamp",
+        text_column: str = "text",
+        window_column: str | None = None,
+        split_column: str | None = None,
+        start: str | None = None,
+        windows: int = 10,
+        window_length: str | None = None,
+        test_length: str | None = None,
+        max_test_examples: int | None = None,
+        validation_fraction: float = 0.0,
+        shuffle_time: bool = False,
+        max_devices: int | None = None,
+        seed: int = 0,
+        tokenizer: str | None = None,
+        max_tokens: int | None = None,
+        cut_vocabulary: bool = False,
+        time_format: str | None = None,
+        day_first: bool | None = None,
+        timezone: str = "UTC",
+        separator: str | None = None,
+        quoting: bool = True,
+        encoding: str | None = None,
+        skip_bad_rows: bool = False,
+        synthetic: SyntheticOptions = SyntheticOptions(),  # noqa: B008
+    ) -> None:
+        self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        self.is_synthetic = isinstance(source, str) and source == "synthetic"
+        require(
+            not isinstance(source, str) or source.strip(), "--data.source is empty. Give a file or synthetic."
+        )
+        columns = (device_column, time_column, text_column, window_column, split_column)
+        self.reading = Reading(
+            *columns, time_format, day_first, timezone, separator, quoting, encoding, skip_bad_rows
+        )
+        if self.is_synthetic:
+            require(
+                self.reading.columns == Reading().columns,
+                "The synthetic stream has no columns to choose. Name your file with --data.source.",
+            )
+            start, window_length = start or stream.START.isoformat(), window_length or "5w"
+        self.windowing = Windowing(
+            None if start is None else str(start),
+            windows,
+            None if window_length is None else Length.parse(window_length, "--data.window_length"),
+            None if test_length is None else Length.parse(test_length, "--data.test_length"),
+            timezone,
+        )
+        if window_column is None:
+            self.windowing.start_time()
+        self.sampling = Sampling(seed, max_devices, max_test_examples, validation_fraction, shuffle_time)
+        require(
+            max_tokens is None or max_tokens >= 3, f"--data.max_tokens must be 3 or more, not {max_tokens}."
+        )
+        self.tokenizer_name, self.max_tokens, self.cut_vocabulary = tokenizer, max_tokens, cut_vocabulary
+        self.synthetic = synthetic
+
+    def prepare(self, model: Any) -> None:
+        """Read, tokenise and index the rows, or find them in the cache."""
+        from cfl.data import corpus, rows, vocabulary
+
+        found = Notes()
+        self._rows_folder = self._read_rows(found)
+        model_name = getattr(model, "tokenizer_name", None)
+        name = self.tokenizer_name or model_name or "scratch:tiny"
+        size = scratch_size(name)
+        self._longest = vocabulary.longest_input(model_name or name) if size else 0
+        vars(self).pop("tokenizer", None)
+        vars(self).pop("_text_column", None)
+        pretrained = None
+        if size is None:
+            flag = "--data.tokenizer" if self.tokenizer_name else "--model.name"
+            self.tokenizer = vocabulary.load_pretrained(name, flag)
+            pretrained = vocabulary.Vocabulary.of(self.tokenizer)
+            self._longest = min(vocabulary.longest_input(model_name or name), self.tokenizer.model_max_length)
+        self._max_tokens = min(self._longest, self.max_tokens or self._longest)
+        recipe = corpus.Recipe(
+            self.windowing,
+            self.sampling,
+            size.vocab_size if size else None,
+            self._max_tokens,
+            self.cut_vocabulary,
+        )
+        identity = [self._rows_folder.name, asdict(recipe), pretrained and pretrained.fingerprint]
+        try:
+            folder = cached(
+                "tokens",
+                identity,
+                lambda to: corpus.write(to, rows.Rows.load(self._rows_folder), recipe, pretrained),
+            )
+            self._corpus = corpus.Corpus.load(folder)
+            self.partition, self.table = self._corpus.partition(), self._corpus.table()
+            self._source_rows = self._corpus.array("source_rows")
+            self.kept_ids = np.array(self._corpus.array("kept_ids")) if self.cut_vocabulary else None
+        except CflError:
+            raise
+        except (OSError, ValueError, EOFError) as error:
+            root = self._rows_folder.parents[1]
+            raise CflError(
+                f"Cannot use the cached data ({error}). Delete {root / 'rows'} and {root / 'tokens'}; "
+                "they will be made again."
+            ) from error
+        self.fingerprint, self.vocab_size = self._corpus.facts["fingerprint"], self.table.vocab_size
+        notes = Notes(**self._corpus.facts["notes"])
+        self.notes = replace(notes, warnings=found.warnings + notes.warnings)
+        log.info(self.headline())
+        for level, line in self.notes.lines():
+            log.log(level, line)
+
+    def _read_rows(self, found: Notes) -> Path:
+        """The cache folder of the source's rows."""
+        import pyarrow as pa
+
+        from cfl.data import rows
+        from cfl.data.readers import sources, tables
+        from cfl.data.readers.chunks import Source
+
+        if self.is_synthetic:
+            start, length = self.windowing.start_time(), self.windowing.window_length
+            assert start and length
+            end, seed = length.after(start, self.windowing.windows), self.sampling.seed
+            content: Any = [stream.VERSION, asdict(self.synthetic), seed, start.isoformat(), end.isoformat()]
+
+            def build(folder: Path) -> None:
+                table = stream.generate(self.synthetic, seed=seed, start=start, end=end)
+                chunks = tables.read_table(table, Source(Path("synthetic")), self.reading)
+                rows.write(folder, chunks, "The synthetic stream", self.reading, Notes())
+        else:
+            name = self.source if isinstance(self.source, str) else store_table(self.source)
+            files = sources.resolve(name, found)
+            content = sources.digest(files)
+
+            def build(folder: Path) -> None:
+                notes = Notes()
+                if len(files) > 1:
+                    notes.say(f"Joined {len(files):,} files.")
+                chunks = (chunk for file in files for chunk in sources.read(file, self.reading, notes))
+                rows.write(folder, chunks, name, self.reading, notes)
+                require(sources.digest(files) == content, f"{name} changed while it was read. Run again.")
+
+        folder = cached("rows", [CACHE_FORMAT, cfl.__version__, content, asdict(self.reading)], build)
+        pa.default_memory_pool().release_unused()
+        return folder
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The Hugging Face fast tokeniser. Its ids are those from before any cut."""
+        from cfl.data.vocabulary import wrap_learned
+
+        return wrap_learned(
+            (self._corpus.folder / "tokenizer.json").read_text(encoding="utf-8"), self._longest
+        )
+
+    @property
+    def warmup_fingerprint(self) -> str:
+        return self._corpus.facts["warmup_fingerprint"]
+
+    @property
+    def cache_folders(self) -> list[Path]:
+        return [self._rows_folder, self._corpus.folder]
+
+    def texts(self, rows: np.ndarray) -> list[str]:
+        """The text of each of `rows`, in full."""
+        return [
+            self._text_column[row].as_py() for row in self._source_rows[np.asarray(rows, np.int64)].tolist()
+        ]
+
+    @cached_property
+    def _text_column(self) -> Any:
+        from cfl.data.rows import load_table
+
+        return load_table(self._rows_folder)["text"]
+
+    def headline(self) -> str:
+        """The data in one sentence."""
+        part = self.partition
+        windows = self._corpus.facts["windows"]
+        first, last = windows[0], windows[-1]
+        span = f"{first.get('start') or first['label']} to {last.get('end') or last['label']}"
+        validation = f"{len(part.validation):,} validation, " if len(part.validation) else ""
+        return (
+            f"{'Synthetic data' if self.is_synthetic else 'Data'}: {plural(len(part.device_ids), 'device')} in "
+            f"{plural(part.windows, 'window')} from {span}, with {len(part.train):,} training, {validation}"
+            f"{len(part.test):,} test and {len(part.warmup):,} warm-up examples."
+        )
+
+    def describe(self) -> dict[str, Any]:
+        facts = self._corpus.facts
+        return {
+            "synthetic": self.is_synthetic,
+            "rows_used": len(self.table.identities),
+            "rows_dropped": dict(self.notes.dropped),
+            "rows_left_out": dict(self.notes.left_out),
+            "rows_cut": dict(self.notes.cut),
+            "warmup_examples": facts["warmup_examples"],
+            "windows": [dict(window) for window in facts["windows"]],
+            "timezone": self.windowing.timezone,
+            "max_tokens": self._max_tokens,
+            "vocab_size": self.vocab_size,
+            "vocabulary_cut": self.cut_vocabulary,
+            "tokenizer_fingerprint": facts["tokenizer_fingerprint"],
+            "test_fingerprint": facts["test_fingerprint"],
+            "notes": list(self.notes.remarks),
+            "warnings": list(self.notes.warnings),
+        }
