@@ -1,0 +1,83 @@
+"""A finished run's tables and charts, as W&B values. Nothing here reads a table that names devices."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import wandb
+
+from cfl.report.run import Run, in_depth_order
+
+MAX_SERIES_ROWS = 10_000
+"""W&B's charts draw no more rows than this."""
+
+
+def fit_charts(run: Run) -> dict[str, Any]:
+    curves = run.curves()
+    values = {
+        "tables/loss_matrix": table(curves),
+        "tables/fgt_by_window": table(run.by_window()),
+        "charts/loss_matrix": _lines(curves, "checkpoint", "loss", "window", "Test loss by window (nats)"),
+        "charts/fgt_curves": _lines(curves, "checkpoint", "fgt", "window", "FgT by window (nats)"),
+        "charts/fgt_by_window": bars(run.by_window(), "window", "fgt", "Final FgT (nats)"),
+    }
+    if len(layers := run.layers_over_time()):
+        values["tables/attribution"] = table(layers)
+        values["tables/attribution_totals"] = table(run.folder.table("attribution_totals"))
+        old = layers[layers.probe < layers.trained_on]
+        mean = old.groupby(["trained_on", "group"], sort=False).contribution.mean().reset_index()
+        title = "Change in earlier windows' mean probe loss, by layer (nats)"
+        values["charts/attribution_over_time"] = _lines(mean, "trained_on", "contribution", "group", title)
+    if len(split := run.fgt_by_layer()):
+        values["tables/fgt_by_layer"] = table(split)
+        mean = split.groupby("group").contribution.mean()[in_depth_order(split.group)].reset_index()
+        values["charts/attribution_by_layer"] = bars(
+            mean, "group", "contribution", "Mean FgT by layer (nats)"
+        )
+    return values
+
+
+def localize_charts(run: Run) -> dict[str, Any]:
+    shares = run.folder.table("attribution")
+    headline = shares[(shares.probe == 1) & (shares.trained_on == 2)]
+    title = "Change in task 1's probe loss during task 2 (nats)"
+    values = {
+        "tables/attribution": table(shares),
+        "tables/attribution_totals": table(run.folder.table("attribution_totals")),
+        "tables/accuracy": table(run.folder.table("accuracy")),
+        "tables/loss_matrix": table(run.curves()),
+        "charts/attribution_by_layer": bars(headline, "parameter", "contribution", title),
+    }
+    series = run.table("attribution_series", "probe", "trained_on", "step", "parameter", "contribution")
+    if len(series := series[(series.probe == 1) & (series.trained_on == 2)]):
+        steps = series.step.unique()[:: -math.ceil(len(series) / MAX_SERIES_ROWS)]
+        thinned = series[series.step.isin(steps)]
+        values["charts/attribution_over_time"] = _lines(thinned, "step", "contribution", "parameter", title)
+    return values
+
+
+def scalars(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The summary's single values, which W&B can sort and filter runs by."""
+    return {
+        key: value
+        for key, value in summary.items()
+        if isinstance(value, str) or (isinstance(value, int | float) and math.isfinite(value))
+    }
+
+
+def table(frame: pd.DataFrame) -> Any:
+    """A W&B table of plain values, in which a missing one is null."""
+    rows = json.loads(frame.to_json(orient="values", double_precision=15))
+    return wandb.Table(columns=list(frame.columns), data=rows)
+
+
+def bars(frame: pd.DataFrame, name: str, value: str, title: str) -> Any:
+    return wandb.plot.bar(table(frame[[name, value]].dropna()), name, value, title=title)
+
+
+def _lines(frame: pd.DataFrame, x: str, y: str, line: str, title: str) -> Any:
+    return wandb.plot.line(table(frame[[x, y, line]].dropna()), x, y, stroke=line, title=title)

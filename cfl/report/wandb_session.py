@@ -1,0 +1,183 @@
+"""One W&B run that never prompts, never raises, and never holds a step twice."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cfl import files
+from cfl.config.schema import WandbConfig
+from cfl.errors import Interrupted
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 30
+FINISH_SECONDS = 60
+STOP_SECONDS = 10
+"""A run that was told to stop may be killed soon, so it waits less for its upload."""
+
+_SETTINGS = {
+    "console": "off",  # error messages name devices
+    "disable_git": True,
+    "save_code": False,
+    "silent": True,
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "init_timeout": START_SECONDS,
+    "finish_timeout": FINISH_SECONDS,
+    "finish_timeout_raises": True,
+}
+_NEXT_STEP = "cfl-next-step"
+
+
+class Session:
+    """A W&B run kept under `folder`/wandb. After its first failure it warns once and logs no more.
+
+    Callers number their steps, and on a resume offer all of them again. Steps that the service holds
+    already are skipped. Offline, the new log replaces the earlier ones that were not synced.
+    """
+
+    def __init__(self, config: WandbConfig, folder: Path) -> None:
+        self.config, self.root = config, folder.absolute() / "wandb"
+        self.run: Any = None
+        self.next_step = 0
+        self._failed = False
+
+    @property
+    def active(self) -> bool:
+        return self.run is not None and not self._failed
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Turn any failure inside into a warning."""
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception as error:
+            if not self._failed:
+                log.warning(f"Logging to W&B has stopped ({_cause(error)}). The results are not affected.")
+            self._failed = True
+
+    def start(self, run_id: str, name: str, job_type: str, config: Mapping[str, Any]) -> None:
+        mode = self._mode()
+        if mode == "disabled":
+            return
+        identity = {"id": run_id, "name": name, "job_type": job_type, "config": dict(config)}
+        if mode == "online":
+            try:
+                self.run = self._init("online", identity)
+            except Interrupted:
+                raise
+            except Exception as error:
+                log.warning(f"W&B could not start online ({_cause(error)}), so it logs offline.")
+            else:
+                self.next_step = self.run.step
+                self._drop_unsynced(run_id)
+                log.info(f"W&B: {self.run.url}")
+                return
+        self.run = self._init("offline", identity)
+        self._drop_unsynced(run_id)
+        marks = self.root.glob(f"*run-*-{run_id}*/{_NEXT_STEP}")
+        self.next_step = max((int(mark.read_text() or 0) for mark in marks), default=0)
+        log.info(f"W&B logs offline. To upload it after `wandb login`: {self._sync_command()}")
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if not self.active or step < self.next_step:
+            return
+        with _staged_in(self.root):
+            self.run.log(dict(values), step=step, commit=True)
+        self.next_step = step + 1
+        (self._attempt() / _NEXT_STEP).write_text(str(self.next_step))
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run, waiting for its upload for a bounded time."""
+        if self.run is None:
+            return
+        run, self.run = self.run, None
+        stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+        done = threading.Event()
+
+        def finish() -> None:
+            with self.guarded():
+                if stopped:
+                    run.mark_preempting()
+                run.finish(exit_code=0 if error is None else 1)
+                done.set()
+
+        thread = threading.Thread(target=finish, daemon=True)
+        thread.start()
+        thread.join(STOP_SECONDS if stopped else FINISH_SECONDS + STOP_SECONDS)
+        if not done.is_set():
+            log.warning(f"W&B's log may be incomplete. To upload it: {self._sync_command()} --include-online")
+
+    def _mode(self) -> str:
+        if self.config.mode in ("offline", "disabled"):
+            return self.config.mode
+        import wandb
+
+        chosen = wandb.setup().settings.mode  # by WANDB_MODE, `wandb offline` or `wandb disabled`
+        if self.config.mode == "auto" and chosen in ("offline", "dryrun", "disabled"):
+            return "disabled" if chosen == "disabled" else "offline"
+        try:
+            if wandb.login(prompt=False, verify=False):
+                return "online"
+        except wandb.Error as error:
+            log.warning(f"The W&B login cannot be used ({_cause(error)}), so W&B logs offline.")
+            return "offline"
+        if self.config.mode == "online":
+            log.warning(
+                "There is no W&B login, so W&B logs offline. Run `wandb login`, or set WANDB_API_KEY."
+            )
+        return "offline"
+
+    def _init(self, mode: Any, identity: dict[str, Any]) -> Any:
+        import wandb
+
+        self.root.mkdir(parents=True, exist_ok=True)
+        return wandb.init(
+            **identity,
+            mode=mode,
+            dir=self.root.parent,
+            project=self.config.project,
+            entity=self.config.entity,
+            group=self.config.group,
+            resume="allow",
+            reinit="create_new",
+            allow_val_change=True,
+            settings=wandb.Settings(**_SETTINGS),
+        )
+
+    def _drop_unsynced(self, run_id: str) -> None:
+        for attempt in self.root.glob(f"offline-run-*-{run_id}*"):
+            if attempt != self._attempt() and not any(attempt.glob("*.synced")):
+                files.remove(attempt)
+
+    def _attempt(self) -> Path:
+        return Path(self.run.dir).parent
+
+    def _sync_command(self) -> str:
+        return f"wandb sync {shlex.quote(str(self.root))}"
+
+
+@contextmanager
+def _staged_in(root: Path) -> Iterator[None]:
+    """Stage tables beside the log, not under $HOME, so that any machine that sees the folder can sync it."""
+    if "WANDB_DATA_DIR" in os.environ:
+        yield
+        return
+    os.environ["WANDB_DATA_DIR"] = str(root)
+    try:
+        yield
+    finally:
+        del os.environ["WANDB_DATA_DIR"]
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
