@@ -48,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except Interrupted as stop:
+        if argv is None:  # a scheduler may send its signal again while the process exits
+            signal.signal(stop.signal_number, signal.SIG_IGN)
         print(stop, file=sys.stderr)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
@@ -93,7 +95,7 @@ def _run(command: str, words: list[str]) -> int:
 
 
 def _print_help(command: str, schema: type, files: list[str], flags: dict[str, Any]) -> None:
-    from jsonargparse import ArgumentParser
+    from jsonargparse import SUPPRESS, ArgumentParser
 
     from cfl.config.resolve import add_keys, stack
 
@@ -101,9 +103,14 @@ def _print_help(command: str, schema: type, files: list[str], flags: dict[str, A
         usage=f"cfl {command} [--config FILE]... [--KEY VALUE]...",
         description=f"{COMMANDS[command][0]} Add a class's flag to see its keys: --replay NaiveUniform --help.",
     )
-    parser.add_argument("--config", metavar="FILE", help="A YAML file. Several stack, and flags override them.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file. Several stack, and flags override them."
+    )
     parser.add_argument("--print_config", action="store_true", help="Print the resolved config and stop.")
     add_keys(parser, schema, stack(schema, files, flags))
+    for action in parser._actions:
+        if action.metavar == "CONFIG":  # jsonargparse's way to load one group from a file
+            action.help = SUPPRESS
     parser.print_help()
 
 

@@ -6,11 +6,13 @@ class CflError(ValueError):
 
 
 class Interrupted(Exception):
-    """A signal stopped the run after a checkpoint. The same command continues it."""
+    """A signal stopped the run. The same command continues it."""
 
-    def __init__(self, signal_number: int, message: str) -> None:
+    def __init__(self, signal_number: int, message: str, agreed: bool = True) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+        self.agreed = agreed
+        """Whether every rank is stopping at this same point."""
 
 
 def require(condition: object, message: str) -> None:

@@ -37,7 +37,9 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Dotted keys. `x.class_path` becomes `x`, and `x.init_args.y` becomes `x.y`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        parts = [part for part in f"{prefix}.{name}".split(".") if part not in ("", "init_args", "class_path")]
+        parts = [
+            part for part in f"{prefix}.{name}".split(".") if part not in ("", "init_args", "class_path")
+        ]
         key = ".".join(parts)
         if isinstance(value, Mapping) and (value or name == "init_args") and type(value) is dict:
             flat |= flatten(value, key)
@@ -78,7 +80,9 @@ def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     words = list(argv)
     while words:
         word = words.pop(0)
-        require(word.startswith("--"), f"Expected a flag such as --seed, not {word!r}. Quote values with spaces.")
+        require(
+            word.startswith("--"), f"Expected a flag such as --seed, not {word!r}. Quote values with spaces."
+        )
         key, equals, value = word[2:].partition("=")
         if not equals and words and not words[0].startswith("--"):
             value = words.pop(0)
@@ -91,5 +95,7 @@ def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         elif key.endswith("+"):
             flags.setdefault(key, []).append(parse_yaml(value, word))
         else:
-            flags |= flatten({key: parse_yaml(value, word) if value.startswith("{") and ":" in value else value})
+            flags |= flatten(
+                {key: parse_yaml(value, word) if value.startswith("{") and ":" in value else value}
+            )
     return files, flags

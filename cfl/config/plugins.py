@@ -45,7 +45,7 @@ class Slot:
         try:
             cls = import_object(self.names.get(choice, choice)) if isinstance(choice, str) else choice
         except (ImportError, AttributeError, ValueError) as error:
-            cause = f" ({error})" if "." in str(choice) else ""
+            cause = f" ({error})" if "." in str(choice) or choice in self.names else ""
             choices = "".join(f"{name}, " for name in self.names)
             raise CflError(
                 f"--{self.key} {choice} is not a class that can be imported{cause}. "

@@ -10,9 +10,11 @@ import dataclasses
 import datetime
 import difflib
 import inspect
+import json
 import os
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import docstring_parser
@@ -24,11 +26,11 @@ from cfl.config.plugins import Plugin, Slot, import_object
 from cfl.errors import CflError, require
 
 Config = TypeVar("Config")
-Files = Iterable[str | os.PathLike[str]]
+Files = Iterable[str | os.PathLike[str] | Mapping[str, Any]]
 
 
 def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] | None = None) -> Config:
-    """Stack `files` in order, put `overrides` (nested or dotted) on top, and check the result."""
+    """Stack `files` (paths or mappings) in order, put `overrides` on top, and check the result."""
     values = stack(schema, files, overrides)
     lists = {slot.key: _plugin_list(slot, values) for slot in _slots(schema, many=True)}
     choices = {slot.key: values.pop(slot.key, slot.default) for slot in _slots(schema)}
@@ -36,7 +38,9 @@ def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] |
     add_keys(parser, schema, choices)
     for key in values:
         owner = key.rpartition(".")[0]
-        require(choices.get(owner, "") is not None, f"--{key} needs a class to apply to: add --{owner} CLASS.")
+        require(
+            choices.get(owner, "") is not None, f"--{key} needs a class to apply to: add --{owner} CLASS."
+        )
     built, recorded = _parse(parser, values)
     plugins = {s.key: _plugin(s, choices[s.key], built.get(s.key), recorded) for s in _slots(schema)}
     return _build(schema, "", built, plugins | lists)
@@ -45,12 +49,17 @@ def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] |
 def stack(schema: type, files: Files, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
     """All layers as one. A layer that changes a slot's class drops the old class's arguments."""
     values: dict[str, Any] = {}
-    for layer in [*map(read_file, files), flatten(overrides or {})]:
+    for source in [*files, overrides or {}]:
+        layer = flatten(source) if isinstance(source, Mapping) else read_file(source)
         for slot in _slots(schema):
             if slot.key not in layer:
                 continue
-            choice = layer[slot.key] = None if layer[slot.key] in ("null", "None", "none") else layer[slot.key]
-            require(choice is not None or slot.default is None, f"--{slot.key} cannot be null. {_options(slot)}")
+            choice = layer[slot.key] = (
+                None if layer[slot.key] in ("null", "None", "none") else layer[slot.key]
+            )
+            require(
+                choice is not None or slot.default is None, f"--{slot.key} cannot be null. {_options(slot)}"
+            )
             old = values.get(slot.key, slot.default)
             if _is_class(choice) and _is_class(old) and slot.name(choice) == slot.name(old):
                 continue
@@ -68,7 +77,7 @@ def add_keys(parser: ArgumentParser, schema: type, choices: Mapping[str, Any], p
     helps = {parameter.arg_name: parameter.description for parameter in docs.params}
     inner = {field.name: field for field in dataclasses.fields(schema) if "slot" in field.metadata}
     groups = _groups(schema)
-    group = parser.add_argument_group(docs.short_description)
+    group = parser.add_argument_group((docs.short_description or prefix).rstrip("."))
     group.add_class_arguments(schema, prefix[:-1] or None, as_group=False, skip={*inner, *groups})
     for field in dataclasses.fields(schema):
         if field.name in groups:
@@ -76,14 +85,8 @@ def add_keys(parser: ArgumentParser, schema: type, choices: Mapping[str, Any], p
         elif field.name in inner:
             slot = field.metadata["slot"]
             choice = choices.get(slot.key, slot.default)
-            section = parser.add_argument_group(f"The class in --{slot.key}, and its arguments")
-            section.add_argument(
-                f"--{slot.key}",
-                dest=f"class_of_{field.name}",
-                metavar="CLASS",
-                default=slot.name(choice) if _is_class(choice) else None,
-                help=helps.get(field.name),
-            )
+            current = slot.name(choice) if _is_class(choice) else "null"
+            section = parser.add_argument_group(f"--{slot.key} CLASS (now {current})", helps.get(field.name))
             if _is_class(choice):
                 _add_arguments(section, slot, choice)
 
@@ -126,12 +129,13 @@ def _slots(schema: type, many: bool = False) -> Iterator[Slot]:
 def _add_arguments(container: Any, slot: Slot, choice: str | type) -> None:
     light = slot.signatures.get(slot.name(choice))
     cls = import_object(light) if light else slot.load(choice)
-    container.add_class_arguments(cls, slot.key, as_group=False, skip={"params"}, fail_untyped=False)
+    skip = {"params"} if slot.base == "torch.optim.Optimizer" else set()
+    container.add_class_arguments(cls, slot.key, as_group=False, skip=skip, fail_untyped=False)
 
 
 def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace, dict[str, Any]]:
     """The checked values: as objects, and as YAML can hold them."""
-    keys = [a.dest for a in parser._actions if a.dest != "help" and not a.dest.startswith("class_of_")]
+    keys = [a.dest for a in parser._actions if a.dest != "help"]
     given = Namespace()
     for key, value in values.items():
         if isinstance(value, os.PathLike | datetime.date):
@@ -142,14 +146,20 @@ def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace
             if value == {} and any(known.startswith(f"{key}.") for known in keys):
                 continue
             raise CflError(_unknown_key(key, keys))
-        inside_a_mapping = key not in keys and isinstance(value, str)
-        given[key] = parse_yaml(f"[{value}]", key)[0] if inside_a_mapping and value else value
+        given[key] = value if key in keys else _typed(value)
     try:
         parsed = parser.parse_object(given.as_dict())
         recorded = yaml.safe_load(parser.dump(parsed, skip_unset=False))
         return parser.instantiate(parsed), recorded
     except (ArgumentError, TypeError) as error:
         raise CflError(_bad_value(str(error), parser, values)) from error
+
+
+def _typed(value: Any) -> Any:
+    """An entry of a mapping has no declared type, so text that spells a number or a truth value is one."""
+    with suppress(TypeError, ValueError):
+        return json.loads(value)
+    return value
 
 
 def _unknown_key(key: str, keys: Sequence[str]) -> str:
@@ -190,7 +200,9 @@ def _arguments_of(instance: Any) -> dict[str, Any]:
     """The constructor arguments that an object keeps under their own names."""
     holder = getattr(instance, "options", instance)
     values = {name: getattr(holder, name, ...) for name in inspect.signature(type(instance)).parameters}
-    return {name: value for name, value in values.items() if type(value) in (bool, int, float, str, type(None))}
+    return {
+        name: value for name, value in values.items() if type(value) in (bool, int, float, str, type(None))
+    }
 
 
 def _plugin_list(slot: Slot, values: dict[str, Any]) -> list[Plugin | None]:

@@ -162,7 +162,9 @@ class FederatedConfig:
     eval_batch_size: int = 256
 
     def __post_init__(self) -> None:
-        at_least(1, "federated", self, "rounds_per_window", "cohort_size", "local_epochs", "client_batch_size")
+        at_least(
+            1, "federated", self, "rounds_per_window", "cohort_size", "local_epochs", "client_batch_size"
+        )
         at_least(1, "federated", self, "max_examples_per_device", "memory_budget_mb", "eval_batch_size")
         at_least(0, "federated", self, "client_lr")
         require(
@@ -272,3 +274,7 @@ class FitConfig:
     fabric: FabricConfig = field(default_factory=FabricConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def warmup_seed(self) -> int:
+        return self.seed if self.warmup.seed is None else self.warmup.seed

@@ -30,7 +30,9 @@ class Buffers:
     def sizes(self) -> np.ndarray:
         return np.diff(self.offsets)
 
-    def after(self, window: int, train: RowIndex, strategy: ReplayStrategy, seed: int, **context: Any) -> Buffers:
+    def after(
+        self, window: int, train: RowIndex, strategy: ReplayStrategy, seed: int, **context: Any
+    ) -> Buffers:
         """The buffers once `window` has ended. Every device updates its own, sampled or not.
 
         `context` is the `losses`, `data` and `model` that `Holdings` offers a strategy.

@@ -50,7 +50,9 @@ class RowIndex:
     def of(self, device: int, window: int | None = None) -> np.ndarray:
         """One device's rows in one window, or in all of them."""
         first = device * self.windows
-        start, stop = (first, first + self.windows) if window is None else (first + window - 1, first + window)
+        start, stop = (
+            (first, first + self.windows) if window is None else (first + window - 1, first + window)
+        )
         return self.rows[self.offsets[start] : self.offsets[stop]]
 
     def in_window(self, window: int) -> np.ndarray:

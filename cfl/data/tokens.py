@@ -29,7 +29,9 @@ class PackedText:
 
     def targets(self) -> np.ndarray:
         """Masked positions in each example."""
-        return np.add.reduceat((self.labels != IGNORE).astype(np.int64), np.cumsum(self.lengths) - self.lengths)
+        return np.add.reduceat(
+            (self.labels != IGNORE).astype(np.int64), np.cumsum(self.lengths) - self.lengths
+        )
 
     def padded(self, pad_id: int) -> dict[str, Tensor]:
         """The same examples as Hugging Face models take them."""
@@ -80,9 +82,13 @@ class TokenTable:
         chosen = np.flatnonzero((draws < self.mask_probability) | (draws == lowest))
 
         fate = rng.uniform(token_keys[chosen], 1)
-        stand_in = self.ordinary_ids[(rng.uniform(token_keys[chosen], 2) * len(self.ordinary_ids)).astype(int)]
+        stand_in = self.ordinary_ids[
+            (rng.uniform(token_keys[chosen], 2) * len(self.ordinary_ids)).astype(int)
+        ]
         input_ids, labels = original.copy(), np.full_like(original, IGNORE)
-        input_ids[chosen] = np.where(fate < 0.8, self.mask_id, np.where(fate < 0.9, stand_in, original[chosen]))
+        input_ids[chosen] = np.where(
+            fate < 0.8, self.mask_id, np.where(fate < 0.9, stand_in, original[chosen])
+        )
         labels[chosen] = original[chosen]
         return PackedText(input_ids, labels, lengths)
 

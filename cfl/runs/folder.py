@@ -107,7 +107,9 @@ class RunFolder:
                 f"Another process is running in {self.path}. Wait for it, stop it, or choose another --out_dir."
             ) from None
         except OSError as error:
-            raise CflError(f"Cannot write to --out_dir {self.path}: {error.strerror}. Choose another.") from error
+            raise CflError(
+                f"Cannot write to --out_dir {self.path}: {error.strerror}. Choose another."
+            ) from error
         with lock:
             self._refuse_other_runs(config)
             files.remove(self.path / "error.txt")

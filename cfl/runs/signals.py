@@ -35,11 +35,11 @@ class StopRequest:
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if not self.deferring or number == self.signal_number == signal.SIGINT:
-            raise stopped(number, "without a new checkpoint")
+            raise stopped(number, "without a new checkpoint", agreed=False)
         self.signal_number = number
 
 
-def stopped(signal_number: int, where: str) -> Interrupted:
+def stopped(signal_number: int, where: str, agreed: bool = True) -> Interrupted:
     """The error that ends a run which was asked to stop."""
     name = signal.Signals(signal_number).name
-    return Interrupted(signal_number, f"Stopped by {name} {where}. Run the same command to continue.")
+    return Interrupted(signal_number, f"Stopped by {name} {where}. Run the same command to continue.", agreed)

@@ -1,0 +1,60 @@
+"""`fit` and `inspect` from Python. They take the same keys as the command line."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cfl.config import flatten, load
+from cfl.config.schema import FitConfig
+from cfl.messages import show_messages
+from cfl.runs.run import Run, load_run
+
+Layer = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: Any) -> Run:
+    """Run one continual federated simulation, or continue it, and return its results.
+
+    Args:
+        config: A YAML file or a dict of keys, or a list of them, which stack.
+        quiet: Show warnings only.
+        **keys: Override `config`, as in `seed=1, data={"source": frame}, replay=NaiveUniform(20)`.
+            `data.source` may be a pandas or Arrow table. A key that chooses a class also takes the class
+            itself, or an object of it.
+
+    Raises:
+        CflError: The config or the data is wrong. The message says how to mend it.
+        Interrupted: A signal stopped the run. The same call continues it.
+    """
+    from cfl import fitting
+
+    show_messages(logging.WARNING if quiet else logging.INFO)
+    return load_run(fitting.fit(_resolve(config, keys)))
+
+
+def inspect(config: Layer | Sequence[Layer] = (), **keys: Any) -> Any:
+    """What `fit` would see for the same arguments, without training. Print it, or read its data frames."""
+    from cfl import inspection
+
+    show_messages(logging.INFO)
+    return inspection.inspect(_resolve(config, keys))
+
+
+def _resolve(config: Layer | Sequence[Layer], keys: Mapping[str, Any]) -> FitConfig:
+    layers = [config] if isinstance(config, str | os.PathLike | Mapping) else config
+    return load(
+        FitConfig, [_stored(layer) if isinstance(layer, Mapping) else layer for layer in [*layers, keys]]
+    )
+
+
+def _stored(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Swap a table in memory for its copy in the cache, so that config.yaml can name it."""
+    flat = flatten(layer)
+    if not isinstance(flat.get("data.source", ""), str | os.PathLike):
+        from cfl.data.text import store_table
+
+        flat["data.source"] = store_table(flat["data.source"])
+    return flat

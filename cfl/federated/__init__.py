@@ -1,0 +1,1 @@
+"""The federated loop: windows, rounds, cohorts and the server."""

@@ -1,0 +1,163 @@
+"""`fit`: put the parts of a run together, run it, and write its folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cfl import rng
+from cfl.config.plugins import Plugin
+from cfl.config.schema import FitConfig
+from cfl.continual.strategies import NoReplay
+from cfl.errors import require
+from cfl.messages import show_messages
+from cfl.report.closing import closing_table
+from cfl.runs.folder import RunFolder, default_out_dir
+from cfl.runs.signals import StopRequest
+
+if TYPE_CHECKING:
+    from cfl.federated.callback import Callback
+    from cfl.federated.loop import Simulation
+    from cfl.federated.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def fit(config: FitConfig) -> Path:
+    """Run `config`, or continue it, and return its folder. A finished run is left as it is."""
+    config = with_paths_resolved(config)
+    folder = RunFolder(config.out_dir or "")
+    data = config.data.build()
+    with StopRequest(deferring=False) as stop, ExitStack() as stack:
+        from cfl.federated.ranks import Ranks
+        from cfl.federated.watchdog import launched
+
+        ranks = Ranks(config.fabric)
+        stack.enter_context(launched(ranks, folder.note_failure))
+        if ranks.is_first:
+            stack.enter_context(folder.claimed(config))
+        else:
+            show_messages(logging.ERROR)
+        finished = ranks.from_first(folder.finished)
+        run = _setup(config, data, ranks, folder, stop)
+        if finished:
+            log.info(
+                f"{folder.path} already holds this run, finished. To repeat it, choose another --out_dir."
+            )
+        else:
+            _complete(run)
+        if ranks.is_first and log.isEnabledFor(logging.INFO):
+            print(f"\n{closing_table(folder)}\nRun folder: {folder.path}", flush=True)
+        for warning in folder.summary()["warnings"] if ranks.is_first else ():
+            log.warning(warning)
+    return folder.path
+
+
+def with_paths_resolved(config: FitConfig) -> FitConfig:
+    """Make input paths absolute, so that config.yaml repeats the run from anywhere, and settle `out_dir`."""
+
+    def absolute(plugin: Plugin, *names: str) -> Plugin:
+        paths = {name: plugin.arguments.get(name) for name in names}
+        found = {n: os.path.abspath(os.path.expanduser(p)) for n, p in paths.items() if _is_local(p)}
+        recorded = None if plugin.recorded is None else {**plugin.recorded, **found}
+        return dataclasses.replace(plugin, arguments={**plugin.arguments, **found}, recorded=recorded)
+
+    data, model = absolute(config.data, "source", "root", "tokenizer"), absolute(config.model, "name")
+    config = dataclasses.replace(config, data=data, model=model)
+    return dataclasses.replace(config, out_dir=config.out_dir or str(default_out_dir("fit", config)))
+
+
+def _is_local(path: Any) -> bool:
+    if not isinstance(path, str) or path == "synthetic":
+        return False
+    return os.path.exists(os.path.expanduser(path)) or ("*" in path and ":" not in path)
+
+
+def _setup(config: FitConfig, data: Any, ranks: Ranks, folder: RunFolder, stop: StopRequest) -> Simulation:
+    from cfl.attribution.federated import server_rate
+    from cfl.engines.base import LocalTraining
+    from cfl.engines.select import select_engine
+    from cfl.federated.loop import Simulation
+    from cfl.models.losses import seeded
+
+    settings, callbacks = config.federated, _callbacks(config, ranks)
+    replay, regularizer = config.replay.build(), config.regularizer and config.regularizer.build()
+    if settings.schedule == "static":
+        if regularizer or type(replay) is not NoReplay:
+            log.info(
+                "Under the static schedule each device holds all of its data: replay and regularizer are off."
+            )
+        replay, regularizer = NoReplay(), None
+
+    with seeded(rng.key(config.warmup_seed, "initial weights"), ranks.device):
+        model = config.model.build()
+        data.prepare(model)
+        if hasattr(model, "setup_data"):
+            model.setup_data(data)
+    require(
+        len(data.partition.train), "No window has training rows. Check --data.start and --data.window_length."
+    )
+    require(len(data.partition.test), "No window has test rows. Check --data.start and --data.test_length.")
+
+    dtype, autocast, loss_scale = ranks.precision()
+    model.to(ranks.device, dtype)
+    training = LocalTraining(settings.client_lr, settings.client_clip_norm, regularizer, autocast, loss_scale)
+    engine, reason = select_engine(
+        settings.engine,
+        model,
+        data,
+        training,
+        eval_batch_size=settings.eval_batch_size,
+        memory_budget_mb=settings.memory_budget_mb,
+    )
+    log.info(f"Engine: {engine.name} ({reason}).")
+    run = Simulation(config, engine, replay, callbacks, ranks, folder, stop)
+    if config.attribution.by_device:
+        server_rate(run.state.server.optimizer)
+    if ranks.is_first:
+        facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
+        folder.begin("fit", config, data.fingerprint, **facts)
+    return run
+
+
+def _callbacks(config: FitConfig, ranks: Ranks) -> list[Callback]:
+    from cfl.report.progress import Progress
+
+    callbacks: list[Callback] = [Progress()] if ranks.is_first else []
+    if config.attribution.enabled or config.attribution.by_device:
+        from cfl.attribution.federated import FederatedAttribution
+
+        callbacks.append(FederatedAttribution(config.attribution))
+    callbacks += [plugin.build() for plugin in config.callbacks]
+    if ranks.is_first and config.wandb.mode != "disabled":
+        from cfl.report.wandb_log import WandbLogger
+
+        callbacks.append(WandbLogger(config.wandb))
+    return callbacks
+
+
+def _complete(run: Simulation) -> None:
+    from cfl.federated.results import summarize, write_results
+    from cfl.federated.warmup import warm_up
+
+    config, ranks, error = run.config, run.ranks, None
+    try:
+        if not run.restore():
+            warmed = warm_up(run.model, run.data, config.warmup, config.warmup_seed, ranks.is_first)
+            run.weights.load(ranks.from_first(warmed))
+        run.run()
+        run.summary = summarize(run)
+        if ranks.is_first:
+            write_results(run)
+        run.notify("on_fit_end")
+        if ranks.is_first:
+            run.folder.finish(run.summary)
+    except BaseException as caught:
+        error = caught
+        raise
+    finally:
+        run.notify("teardown", error)

@@ -1,0 +1,1 @@
+"""The loss matrix, FgT and perplexity."""

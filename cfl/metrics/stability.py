@@ -1,0 +1,70 @@
+"""Signs that a run's FgT measures unstable training, not forgetting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+CHECKPOINT_SPIKE_NATS = 0.1
+ROUND_SPIKE_NATS = 0.5
+DOMINANT_SHARE = 1 / 3
+
+
+def instability(losses: np.ndarray, errors: np.ndarray, rounds: Sequence[dict[str, Any]]) -> list[str]:
+    """A warning for each sign found.
+
+    Args:
+        losses: The loss matrix, as [checkpoint, window − 1].
+        errors: For each window, the standard error of the change in its test loss while it was trained on.
+        rounds: The rows of rounds.parquet.
+    """
+    warnings = []
+    if spike := _checkpoint_spike(losses, errors) or _round_spike(rounds):
+        warnings.append(
+            f"The loss spikes: {spike}. FgT may be measuring instability, not forgetting. Lower "
+            "--federated.client_lr or --federated.server_optimizer.lr, or set --federated.client_clip_norm 1."
+        )
+    if dominated := [row for row in rounds if _is_dominated(row)]:
+        worst = max(dominated, key=lambda row: row["largest_weight"])
+        warnings.append(
+            f"One device dominates {len(dominated)} of {len(rounds)} rounds, with up to "
+            f"{worst['largest_weight']:.0%} of the cohort's weight (round {worst['round']}). FgT may reflect that "
+            "device alone. Cap it with --federated.max_examples_per_device, such as 32."
+        )
+    return warnings
+
+
+def _checkpoint_spike(losses: np.ndarray, errors: np.ndarray) -> str | None:
+    """Drift cannot explain a window that gets worse while it is itself being trained on."""
+    rises = np.diagonal(losses, -1) - np.diagonal(losses)
+    spikes = np.flatnonzero(rises > CHECKPOINT_SPIKE_NATS + 2 * errors)
+    if not len(spikes):
+        return None
+    worst = spikes[rises[spikes].argmax()]
+    return f"training on window {worst + 1} raised that window's own test loss by {rises[worst]:.2f} nats"
+
+
+def _round_spike(rounds: Sequence[dict[str, Any]]) -> str | None:
+    """A round well above the usual training loss of its window so far.
+
+    Cohorts differ by chance, so the bar adds four standard errors, taking one term's deviation to be the loss.
+    """
+    worst, message = 0.0, None
+    earlier: dict[int, list[float]] = {}
+    for row in (row for row in rounds if row["train_count"]):
+        seen = earlier.setdefault(row["window"], [])
+        usual = float(np.median(seen)) if seen else math.inf
+        rise = row["train_loss"] - usual
+        if rise > max(worst, ROUND_SPIKE_NATS + 4 * usual / math.sqrt(row["train_count"])):
+            worst, message = rise, f"the training loss jumped by {rise:.2f} nats in round {row['round']}"
+        seen.append(row["train_loss"])
+    return message
+
+
+def _is_dominated(row: dict[str, Any]) -> bool:
+    """Over a third of the weight. In a small cohort: over three times an equal share, or 80 %."""
+    size = row["cohort_size"]
+    return size > 1 and row["largest_weight"] > min(0.8, max(DOMINANT_SHARE, 3 / size))
