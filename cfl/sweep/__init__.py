@@ -1,0 +1,1 @@
+"""Grids of runs: expand one, run it here, or submit it to SLURM."""
