@@ -238,6 +238,11 @@ class TextData(TokenBatches, FederatedData):
         return self._corpus.facts["warmup_fingerprint"]
 
     @property
+    def tokenizer_size(self) -> int:
+        """The number of pieces before any cut."""
+        return self._corpus.facts["tokenizer_size"]
+
+    @property
     def cache_folders(self) -> list[Path]:
         return [self._rows_folder, self._corpus.folder]
 
