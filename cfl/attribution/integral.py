@@ -135,6 +135,14 @@ class PathIntegral:
         self._add(step)
         return step
 
+    def extend(self, sizes: Mapping[str, int]) -> None:
+        """Append tensors to the flat weights. They have not moved so far, so their shares start at 0."""
+        self.sizes |= sizes
+        shares, self._gradient = self.shares, None
+        shares.by_tensor = torch.nn.functional.pad(shares.by_tensor, (0, len(sizes)))
+        if shares.by_element is not None:
+            shares.by_element = torch.nn.functional.pad(shares.by_element, (0, sum(sizes.values())))
+
     def take(self) -> Shares:
         """Return the shares so far, and start new ones from the same point."""
         shares, self.shares = self.shares, Shares(torch.zeros_like(self.shares.by_tensor))

@@ -18,6 +18,8 @@ from cfl.errors import require
 from cfl.models.losses import evaluating, seeded
 from cfl.weights import Weights
 
+_WEIGHTED_LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.multi_margin_loss)
+
 
 def loss_and_gradient(
     module: nn.Module, weights: Weights, flat: Tensor, terms: Callable[[], Iterable[Tensor]]
@@ -42,7 +44,9 @@ def loss_and_gradient(
 
     statistics = _DifferentiableStatistics() if weights.buffers else nullcontext()
     with observing(module, flat.device), torch.enable_grad(), statistics:
-        return torch.func.functional_call(_Holder(module), leaves, (run,))
+        pairs = zip(leaves.items(), weights.tensors.values(), strict=True)
+        tensors = {name: leaf.to(tensor.dtype) for (name, leaf), tensor in pairs}
+        return torch.func.functional_call(_Holder(module), tensors, (run,))
 
 
 @contextmanager
@@ -96,4 +100,8 @@ class _DifferentiableStatistics(TorchFunctionMode):
                 scale = scale if given["weight"] is None else scale * given["weight"]
                 output = (given["input"] - given["running_mean"].view(shape)) * scale.view(shape)
                 return output if given["bias"] is None else output + given["bias"].view(shape)
+        if func in _WEIGHTED_LOSSES:  # a criterion's class weights are a buffer too, with no gradient
+            kwargs = {
+                k: v.detach() if k.endswith("weight") and v is not None else v for k, v in kwargs.items()
+            }
         return func(*args, **kwargs)

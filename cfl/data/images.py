@@ -1,0 +1,131 @@
+"""The image scenarios as data for `fit`: each task is a window, and its examples are dealt to devices."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cfl import rng
+from cfl.config.schema import at_least
+from cfl.data.base import FederatedData, Partition, RowIndex
+from cfl.data.image_sets import CLASSES, Examples
+from cfl.data.scenarios import Domain, Scenario, check_scenario, fingerprint, load_tasks, to_batch
+from cfl.errors import require
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_DEVICES = 1_000_000
+_TRAIN, _VALIDATION, _TEST = range(3)
+
+
+class ImageData(FederatedData):
+    """MNIST task sequences, one task a window, spread over simulated devices.
+
+    Args:
+        scenario: itl is MNIST then Fashion-MNIST, with a head each; idl is MNIST then MNIST with changed
+            pixels; icl is the digits in five pairs.
+        domain: How idl changes the pixels.
+        root: A folder that holds mnist/ and fashion-mnist/; null uses cfl's cache.
+        download: Download the files that root lacks.
+        devices: The number of devices.
+        dirichlet_alpha: Null deals examples evenly at random (IID). A number splits each label over the
+            devices in Dirichlet proportions; the smaller it is, the fewer labels a device sees.
+        max_train_examples: Per window; null uses all.
+        max_test_examples: Per window; null uses all.
+        validation_fraction: The part of each window's training examples held out for choosing rates.
+        seed: Seeds the examples drawn and their devices.
+    """
+
+    def __init__(
+        self,
+        scenario: Scenario = "icl",
+        domain: Domain = "permuted",
+        root: str | None = None,
+        download: bool = True,
+        devices: int = 100,
+        dirichlet_alpha: float | None = None,
+        max_train_examples: int | None = None,
+        max_test_examples: int | None = None,
+        validation_fraction: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        self.scenario, self.domain, self.root, self.download = scenario, domain, root, download
+        self.devices, self.dirichlet_alpha, self.seed = devices, dirichlet_alpha, seed
+        self.max_train_examples, self.max_test_examples = max_train_examples, max_test_examples
+        self.validation_fraction = validation_fraction
+        check_scenario(scenario, domain)
+        at_least(1, "data", self, "max_train_examples", "max_test_examples")
+        require(
+            1 <= devices <= MAX_DEVICES, f"--data.devices must be from 1 to {MAX_DEVICES:,}, not {devices}."
+        )
+        require(
+            dirichlet_alpha is None or 0 < dirichlet_alpha < math.inf,
+            f"--data.dirichlet_alpha must be above 0, not {dirichlet_alpha}. For IID devices, give null.",
+        )
+        require(
+            0 <= validation_fraction < 1,
+            f"--data.validation_fraction must be in [0, 1), not {validation_fraction}.",
+        )
+
+    def prepare(self, model: Any) -> None:
+        require(not hasattr(model, "tokenizer_name"), "ImageData needs an image model. Add --model CNN.")
+        tasks = [
+            task.sample(self.max_train_examples, self.max_test_examples, self.seed)
+            for task in load_tasks(self.scenario, self.domain, self.root, self.download)
+        ]
+        self.task_names = [task.name for task in tasks]
+        self.heads = max(task.head for task in tasks) + 1
+        parts = [part for task in tasks for part in (task.train, task.test)]
+        self.examples = Examples(*map(np.concatenate, zip(*parts, strict=True)))
+        window = np.repeat(np.arange(len(parts)) // 2 + 1, [len(part.labels) for part in parts])
+        self._head = np.array([task.head for task in tasks])[window - 1]
+        purpose = np.concatenate([self._purposes(i, len(part.labels)) for i, part in enumerate(parts)])
+
+        device, proportions = np.zeros(len(window), np.int64), self._proportions()
+        for t in range(1, len(tasks) + 1):
+            for kind in (_TRAIN, _VALIDATION, _TEST):
+                rows = np.flatnonzero((window == t) & (purpose == kind))
+                generator = rng.generator(self.seed, "devices", t, kind)
+                device[rows] = self._deal(self.examples.labels[rows], proportions, generator)
+
+        train, validation, test = (
+            RowIndex.build(rows, device[rows], window[rows], self.devices, len(tasks))
+            for rows in (np.flatnonzero(purpose == kind) for kind in (_TRAIN, _VALIDATION, _TEST))
+        )
+        ids = [f"device-{i:0{len(str(self.devices - 1))}d}" for i in range(self.devices)]
+        self.partition = Partition(ids, train, validation, test, warmup=np.zeros(0, np.int64))
+        self.fingerprint = fingerprint(tasks, device, purpose)
+
+    def batch(self, rows: np.ndarray, key: int | None) -> dict[str, Tensor]:
+        return to_batch(self.examples.take(rows), self._head[rows])
+
+    def describe(self) -> dict[str, Any]:
+        return {"tasks": self.task_names}
+
+    def _purposes(self, part: int, size: int) -> np.ndarray:
+        """Parts alternate: a task's training examples, then its test examples."""
+        if part % 2:
+            return np.full(size, _TEST)
+        held_out = rng.generator(self.seed, "validation", part).permutation(size)
+        return np.where(held_out < int(self.validation_fraction * size), _VALIDATION, _TRAIN)
+
+    def _proportions(self) -> np.ndarray | None:
+        """Each device's part of each label, as [label, device]: the same in every window, and in testing."""
+        if self.dirichlet_alpha is None:
+            return None
+        generator = rng.generator(self.seed, "label skew")
+        return generator.dirichlet(np.full(self.devices, self.dirichlet_alpha), CLASSES)
+
+    def _deal(
+        self, labels: np.ndarray, proportions: np.ndarray | None, generator: np.random.Generator
+    ) -> np.ndarray:
+        """A device for each example."""
+        if proportions is None:
+            return generator.permutation(self.devices)[generator.permutation(len(labels)) % self.devices]
+        device = np.zeros(len(labels), np.int64)
+        for label, shares in enumerate(proportions):
+            device[labels == label] = generator.choice(self.devices, np.sum(labels == label), p=shares)
+        return device

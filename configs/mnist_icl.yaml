@@ -1,0 +1,11 @@
+# Incremental class learning: the digits in five pairs, with all ten outputs live.
+# The setting of Wiewel and Yang, "Localizing Catastrophic Forgetting in Neural Networks" (2019).
+#   cfl localize --config configs/mnist_icl.yaml
+scenario: icl
+epochs_per_task: 10
+batch_size: 128
+lr: 0.001
+dropout: 0.2
+attribution:
+  rule: adaptive
+  probe_size: 256
