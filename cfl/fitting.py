@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from cfl import rng
 from cfl.config.plugins import Plugin
 from cfl.config.schema import FitConfig
+from cfl.continual.regularizer import Regularizer
+from cfl.continual.replay import ReplayStrategy
 from cfl.continual.strategies import NoReplay
 from cfl.errors import require
 from cfl.messages import show_messages
@@ -31,7 +33,7 @@ def fit(config: FitConfig) -> Path:
     """Run `config`, or continue it, and return its folder. A finished run is left as it is."""
     config = with_paths_resolved(config)
     folder = RunFolder(config.out_dir or "")
-    data = config.data.build()
+    data, defences = config.data.build(), _defences(config)
     with StopRequest(deferring=False) as stop, ExitStack() as stack:
         from cfl.federated.ranks import Ranks
         from cfl.federated.watchdog import launched
@@ -43,7 +45,7 @@ def fit(config: FitConfig) -> Path:
         else:
             show_messages(logging.ERROR)
         finished = ranks.from_first(folder.finished)
-        run = _setup(config, data, ranks, folder, stop)
+        run = _setup(config, data, defences, ranks, folder, stop)
         if finished:
             log.info(
                 f"{folder.path} already holds this run, finished. To repeat it, choose another --out_dir."
@@ -77,7 +79,25 @@ def _is_local(path: Any) -> bool:
     return os.path.exists(os.path.expanduser(path)) or ("*" in path and ":" not in path)
 
 
-def _setup(config: FitConfig, data: Any, ranks: Ranks, folder: RunFolder, stop: StopRequest) -> Simulation:
+def _defences(config: FitConfig) -> tuple[ReplayStrategy, Regularizer | None]:
+    replay, regularizer = config.replay.build(), config.regularizer and config.regularizer.build()
+    if config.federated.schedule == "continual":
+        return replay, regularizer
+    if regularizer or type(replay) is not NoReplay:
+        log.info(
+            "Under the static schedule each device holds all of its data: replay and regularizer are off."
+        )
+    return NoReplay(), None
+
+
+def _setup(
+    config: FitConfig,
+    data: Any,
+    defences: tuple[ReplayStrategy, Regularizer | None],
+    ranks: Ranks,
+    folder: RunFolder,
+    stop: StopRequest,
+) -> Simulation:
     from cfl.attribution.federated import server_rate
     from cfl.engines.base import LocalTraining
     from cfl.engines.select import select_engine
@@ -85,14 +105,7 @@ def _setup(config: FitConfig, data: Any, ranks: Ranks, folder: RunFolder, stop: 
     from cfl.models.losses import seeded
 
     settings, callbacks = config.federated, _callbacks(config, ranks)
-    replay, regularizer = config.replay.build(), config.regularizer and config.regularizer.build()
-    if settings.schedule == "static":
-        if regularizer or type(replay) is not NoReplay:
-            log.info(
-                "Under the static schedule each device holds all of its data: replay and regularizer are off."
-            )
-        replay, regularizer = NoReplay(), None
-
+    replay, regularizer = defences
     with seeded(rng.key(config.warmup_seed, "initial weights"), ranks.device):
         model = config.model.build()
         data.prepare(model)

@@ -102,3 +102,13 @@ def weights_of(run):
 def same_weights(first, second):
     a, b = weights_of(first), weights_of(second)
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def assert_same_results(first, second):
+    """Weights and every table, bit for bit, times aside."""
+    assert same_weights(first, second)
+    names = sorted(path.stem for path in first.path.glob("*.parquet"))
+    assert names == sorted(path.stem for path in second.path.glob("*.parquet"))
+    for name in names:
+        a, b = (run.table(name).drop(columns="seconds", errors="ignore") for run in (first, second))
+        assert a.equals(b), name

@@ -51,14 +51,23 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     """YAML in which every scalar outside a list, null aside, is still text."""
 
-    def as_text(typed: Any, raw: Any) -> Any:
-        if isinstance(typed, dict) and len(typed) == len(raw) and "<<" not in raw:
-            return {key: as_text(value, raw[key]) for key, value in zip(raw, typed.values(), strict=True)}
-        return raw if typed is not None and isinstance(raw, str) else typed
+    def as_text(node: yaml.Node, loader: yaml.SafeLoader) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            keys = [str(key.value) for key, _ in node.value]
+            for key in keys:
+                require(keys.count(key) == 1, f"{origin} sets `{key}` twice. Join the two into one.")
+            loader.flatten_mapping(node)
+            return {str(key.value): as_text(value, loader) for key, value in node.value}
+        is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+        return node.value if is_text else loader.construct_object(node, deep=True)
 
     try:
-        return as_text(yaml.safe_load(text), yaml.load(text, yaml.BaseLoader))
-    except (yaml.YAMLError, ValueError) as error:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        return None if root is None else as_text(root, loader)
+    except CflError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise CflError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
 
 

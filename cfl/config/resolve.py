@@ -106,7 +106,7 @@ def to_yaml(config: Any) -> str:
 
 
 def _options(slot: Slot) -> str:
-    return f"Give {', '.join(slot.names)}, or a class path."
+    return f"Give {', or '.join(filter(None, [', '.join(slot.names), 'a class path']))}."
 
 
 def _is_class(choice: Any) -> bool:
@@ -143,7 +143,7 @@ def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace
         owner = next((known for known in keys if key.startswith(f"{known}.")), None)
         is_group = owner is not None and any(known.startswith(f"{owner}.") for known in keys)
         if key not in keys and (owner is None or is_group):
-            if value == {} and any(known.startswith(f"{key}.") for known in keys):
+            if value in ({}, None) and any(known.startswith(f"{key}.") for known in keys):
                 continue
             raise CflError(_unknown_key(key, keys))
         given[key] = value if key in keys else _typed(value)
@@ -186,6 +186,7 @@ def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict
     if choice is None:
         return None
     if not _is_class(choice):
+        require(type(choice).__module__ != "builtins", f"--{slot.key} needs a class. {_options(slot)}")
         slot.load(type(choice))
         return Plugin(slot, type(choice), instance=choice, recorded=_arguments_of(choice))
     for part in slot.key.split("."):
