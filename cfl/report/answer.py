@@ -1,0 +1,193 @@
+"""The sentences that open the report: how much was forgotten, where, and what did best at what cost."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from cfl.metrics.fgt import fgt_curves
+from cfl.report import devices, tables
+from cfl.report.run import Run
+from cfl.report.stats import Estimate
+from cfl.report.study import Setting, Study, population, unlike
+
+NAMED_LAYERS = 3
+
+
+def answer(study: Study) -> list[tuple[str, str]]:
+    """Questions with their answers."""
+    if study.command != "fit":
+        return [(setting.label, _scenario(study, setting)) for setting in study.settings]
+    answers = [("How much was forgotten", _how_much(study)), ("Where", _where(study))]
+    if len(study.ranked("final_loss")) > 1:
+        answers.append(("What did best", _best(study)))
+    best = (study.ranked("final_loss") or study.settings)[0]
+    return [*answers, ("At what cost", _cost(study, best))]
+
+
+def cautions(study: Study) -> list[str]:
+    """What a reader must know before trusting the study's numbers."""
+    notes = []
+    if unstable := sum(setting.unstable for setting in study.settings):
+        notes.append(
+            f"{unstable} of {count(len(study.runs), 'run')} trained unstably, so FgT there may not be forgetting. "
+            "They are marked †, and are in the means."
+        )
+    if len({frozenset(setting.runs) for setting in study.settings}) > 1:
+        notes.append(
+            "The settings have not all run on the same seeds and data, so their plain means are not like for like. "
+            "Differences use shared seeds only, and the ranking allows for the missing ones."
+        )
+    if study.repeats:
+        pairs = ", ".join(f"{twin.name} (as {run.name})" for twin, run in study.repeats[:3])
+        notes.append(
+            f"Left out for repeating the setting and seeds of another: {count(len(study.repeats), 'run')}, such as {pairs}."
+        )
+    return notes + (_fit_cautions(study) if study.command == "fit" else _localize_cautions(study))
+
+
+def _fit_cautions(study: Study) -> list[str]:
+    notes = []
+    if missing := len(study.runs) - len(study.static_of):
+        where = f" for {count(missing, 'run')}" if study.static_of else ""
+        notes.append(
+            f"There is no RCP{where}: it needs a run with --federated.schedule static and the same data, "
+            "tokeniser, test masks and model."
+        )
+    if keys := sorted({key for run, static in study.static_of.items() for key in unlike(run, static)}):
+        notes.append(f"Some runs' RCP is against a static run that differs from them in {', '.join(keys)}.")
+    if any((run.record.get("data") or {}).get("synthetic") for run in study.runs):
+        notes.append("The data is synthetic.")
+    return notes
+
+
+def _localize_cautions(study: Study) -> list[str]:
+    notes = [
+        f"The runs of {setting.label} used different images, and their means mix them."
+        for setting in study.settings
+        if len({population(run) for run in setting.runs.values()}) > 1
+    ]
+    if len({population(run) for run in study.runs}) > 1 and len(study.settings) > 1:
+        notes.append(
+            "The scenarios have different tasks, so their losses are measured on different test sets."
+        )
+    return notes
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def show(estimate: Estimate, spec: str = "+.3f") -> str:
+    """A mean, with its margin where there is one."""
+    if not estimate.n:
+        return "–"
+    margin = f" ± {estimate.margin:{spec.lstrip('+')}}" if estimate.n > 1 else ""
+    return f"{estimate.mean:{spec}}{margin}"
+
+
+def marked(setting: Setting) -> str:
+    return setting.label + " †" * bool(setting.unstable)
+
+
+def _worst_window(setting: Setting) -> tuple[int, Estimate] | None:
+    fgt = np.array([fgt_curves(run.losses)[-1, :-1] for run in setting.runs.values()])
+    known = [(window, e) for window, e in enumerate(map(Estimate.of, fgt.T), 1) if e.n]
+    return max(known, key=lambda pair: pair[1].mean, default=None)
+
+
+def _how_much(study: Study) -> str:
+    setting = study.baseline
+    runs, worst = list(setting.runs.values()), _worst_window(setting)
+    loss = f"The final loss is {show(study.mean(setting, 'final_loss'), '.3f')}."
+    if worst is None or len(runs[0].losses) < 3:
+        return f"FgT needs two windows and some test data, so there is none to report. {loss}"
+    window, fgt = worst
+    error = runs[0].by_window().fgt_error[window - 1]
+    if fgt.mean <= 0:
+        finding = f"no window was forgotten: the highest FgT is {show(fgt)} nats, on window {window}"
+    elif fgt.n > 1:
+        noise = "" if fgt.clear else ", which is within noise"
+        finding = f"window {window} was forgotten most: FgT {show(fgt)} nats over {fgt.n} seeds{noise}"
+    else:
+        noise = ", which is within noise" if fgt.mean <= 1.96 * error else ""
+        sampling = f", test-sampling error {error:.3f}" if math.isfinite(error) else ""
+        finding = f"window {window} was forgotten most: FgT {show(fgt)} nats (one seed{sampling}){noise}"
+    return (
+        f"With {marked(setting)}, {finding}. FgT is {show(study.mean(setting, 'fgt_mean'))} as a mean over "
+        f"windows and {show(study.mean(setting, 'fgt_pooled'))} on the pooled test set. {loss}"
+    )
+
+
+def _where(study: Study) -> str:
+    parts = []
+    for setting in study.by_interest():
+        split, worst = tables.per_run([setting], Run.fgt_by_layer), _worst_window(setting)
+        if worst is not None and len(split := split[split.probe == worst[0]]):
+            shares = split.groupby("group").contribution.mean().nlargest(NAMED_LAYERS)
+            layers = ", ".join(f"{group} ({share:+.3f})" for group, share in shares.items() if share > 0)
+            parts.append(
+                f"With {marked(setting)}, window {worst[0]}'s probe has an FgT of {split.probe_fgt.mean():+.3f}. "
+                + (f"The layers most to blame: {layers}." if layers else "No layer raised its loss.")
+            )
+            break
+    else:
+        parts.append("To see which layers forgot, run with --attribution.enabled true.")
+    for run in (run for setting in study.by_interest() for run in setting.runs.values()):
+        if len(blame := devices.blame(run)) and (top := blame.iloc[0]).contribution > 0:
+            parts.append(
+                f"In {run.name}, the device most to blame is {top.device_id} ({top.contribution:+.4f} of mean FgT)."
+            )
+            break
+    if (tenth := study.mean(study.baseline, "fgt_worst_tenth")).n:
+        parts.append(
+            f"With {marked(study.baseline)}, the tenth of devices that forgot most has FgT {show(tenth)}."
+        )
+    return " ".join(parts)
+
+
+def _best(study: Study) -> str:
+    sentences = []
+    for measure, name in (("final_loss", "final loss"), ("fgt_mean", "mean FgT")):
+        if len(ranked := study.ranked(measure)) < 2:
+            continue
+        best = ranked[0]
+        rivals = [setting for setting in dict.fromkeys([study.baseline, ranked[1]]) if setting is not best]
+        gaps = [_gap(study.difference(best, rival, measure), rival) for rival in rivals]
+        sentences.append(f"The lowest {name} is that of {marked(best)}: {'; '.join(gaps)}.")
+    return " ".join(sentences)
+
+
+def _gap(difference: Estimate, rival: Setting) -> str:
+    if not difference.n:
+        return f"it shares no seed with {marked(rival)}, so the two are not compared"
+    verdict = "beyond noise" if difference.clear else difference.verdict
+    return f"{show(difference)} against {marked(rival)} ({verdict})"
+
+
+def _cost(study: Study, setting: Setting) -> str:
+    stored, trained = (study.mean(setting, name).mean for name in ("stored_examples", "examples_trained"))
+    text = (
+        f"With {marked(setting)}, all devices together store up to {stored:,.0f} old examples, "
+        f"and train on {trained:,.0f} examples in all"
+    )
+    ours, theirs = (study.values(each, "examples_trained") for each in (setting, study.baseline))
+    ratio = Estimate.of(ours[seeds] / theirs[seeds] for seeds in ours if theirs.get(seeds))
+    if setting is study.baseline or not ratio.n:
+        return f"{text}."
+    more = " Some of its gain may come from that extra training." if ratio.mean > 1.1 else ""
+    return f"{text}, {ratio.mean:.2f} times as many as with {study.baseline.label}.{more}"
+
+
+def _scenario(study: Study, setting: Setting) -> str:
+    text = (
+        f"Learning task 2 changed task 1's test loss by {show(study.mean(setting, 'full_change'), '+.2f')} nats "
+        f"({count(len(setting.runs), 'seed')}). "
+    )
+    shares = tables.per_run([setting], tables.tensor_shares)
+    shares = shares[(shares.probe == 1) & (shares.trained_on == 2)].groupby("parameter").contribution.mean()
+    if len(top := shares[shares > 0].astype(float).nlargest(NAMED_LAYERS)):
+        tensors = ", ".join(f"{name} ({share:+.2f})" for name, share in top.items())
+        text += f"Most to blame for the probe's {study.mean(setting, 'true_change').mean:+.2f}: {tensors}. "
+    return text + f"Final accuracy over all tasks: {show(study.mean(setting, 'final_accuracy'), '.1f')} %."

@@ -1,0 +1,150 @@
+"""The HTML page: one file with no script and no outside resource. Jinja escapes every value."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from cfl import __version__
+from cfl.report import tables
+from cfl.report.answer import answer, cautions, count, marked, show
+from cfl.report.figures.style import Picture
+from cfl.report.sources import LeftOut
+from cfl.report.stats import Estimate
+from cfl.report.study import Study
+
+# measure: (heading, format)
+_COLUMNS = {
+    "fit": {
+        "fgt_window_1": ("FgT, window 1", "+.3f"),
+        "fgt_mean": ("FgT, mean", "+.3f"),
+        "fgt_pooled": ("FgT, pooled", "+.3f"),
+        "final_loss": ("Final loss", ".3f"),
+        "rcp": ("RCP (%)", "+.1f"),
+        "stored_examples": ("Stored", ",.0f"),
+        "examples_trained": ("Trained on", ",.0f"),
+    },
+    "localize": {
+        "full_change": ("Task 1's loss change", "+.3f"),
+        "true_change": ("On the probe", "+.3f"),
+        "residual": ("Residual", "+.4f"),
+        "final_accuracy": ("Final accuracy (%)", ".1f"),
+    },
+}
+_COUNTS = ("stored_examples", "examples_trained")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[Any]]
+    """A cell is text, or text with a remark under it."""
+    folded: bool = False
+
+
+def render(
+    title: str, studies: Sequence[Study], pictures: Sequence[Sequence[Picture]], left_out: Sequence[LeftOut]
+) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    sections = [
+        {
+            "title": study.title,
+            "answers": answer(study),
+            "cautions": cautions(study),
+            "tables": [table for table in _tables(study) if table.rows],
+            "pictures": drawn,
+            "warnings": [(run.name, text) for run in study.runs for text in run.summary.get("warnings", ())],
+        }
+        for study, drawn in zip(studies, pictures, strict=True)
+    ]
+    template = environment.from_string(resources.files("cfl.report").joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        title=title,
+        extent=count(sum(len(study.runs) for study in studies), "finished run"),
+        notices=notices(studies, left_out),
+        sections=sections,
+        left_out=left_out,
+        has_fit=any(study.command == "fit" for study in studies),
+        version=__version__,
+    )
+
+
+def notices(studies: Sequence[Study], left_out: Sequence[LeftOut]) -> list[str]:
+    """What holds for the report as a whole."""
+    notes = []
+    if left_out:
+        statuses = [each.status for each in left_out]
+        counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+        notes.append(f"This report is partial. It leaves out {count(len(left_out), 'run')}: {counts}.")
+    if (kinds := sum(study.command == "fit" for study in studies)) > 1:
+        notes.append(
+            f"These runs fall into {kinds} sets with different data, tokenisers or test masks. Losses cannot be "
+            "compared across them, so each has its own section."
+        )
+    return notes
+
+
+def _tables(study: Study) -> list[Table]:
+    known = study.measures.values()
+    columns = {k: v for k, v in _COLUMNS[study.command].items() if Estimate.of(row[k] for row in known).n}
+    headings = [heading for heading, _ in columns.values()]
+
+    def cells(estimates: dict[str, Estimate]) -> list[str]:
+        plain = {name: Estimate.of([e.mean]) if name in _COUNTS else e for name, e in estimates.items()}
+        return [show(estimate, columns[name][1]) for name, estimate in plain.items()]
+
+    order = study.by_interest() if study.command == "fit" else study.settings
+    means = [[marked(s), len(s.runs), *cells({name: study.mean(s, name) for name in columns})] for s in order]
+    runs = [
+        [
+            (run.name + " †" * bool(run.summary.get("unstable")), setting.label),
+            *cells({name: Estimate.of([study.measures[run][name]]) for name in columns}),
+        ]
+        for setting in order
+        for run in setting.runs.values()
+    ]
+    compared = [name for name in columns if name in tables.COMPARED[study.command]]
+    gaps = {
+        s: [study.difference(s, study.baseline, name) for name in compared]
+        for s in order
+        if s is not study.baseline
+    }
+    differences = [
+        [marked(s), max((gap.n for gap in row), default=0), *((show(gap), gap.verdict) for gap in row)]
+        for s, row in gaps.items()
+    ]
+    units = "Losses are in nats. ± is a 95 % interval over seeds."
+    counts = " Stored and trained on count examples, on all devices together." * (study.command == "fit")
+    return [
+        Table("Results", units + counts, ["Setting", "Seeds", *headings], means),
+        Table(
+            f"Against {study.baseline.label}",
+            "Differences on the same seeds, with 95 % intervals. They are not widened for the number of "
+            "comparisons: about one in twenty equal pairs will look different.",
+            ["Setting", "Pairs", *(columns[name][0] for name in compared)],
+            differences,
+        ),
+        *([_windows(study)] if study.command == "fit" and len(study.runs) == 1 else []),
+        Table("Every run", "", ["Run", *headings], runs if len(runs) > 1 else [], folded=True),
+    ]
+
+
+def _windows(study: Study) -> Table:
+    specs = ("+.4f", ".4f", ".0f", ".4f")
+    table = study.runs[0].by_window().set_index("window").astype(float)
+    rows = [
+        [window, *(show(Estimate.of([value]), spec) for value, spec in zip(values, specs, strict=True))]
+        for window, *values in table.itertuples()
+    ]
+    header = ["Window", "FgT", "Standard error", "Best checkpoint", "Final loss"]
+    return Table("By window", "The error is that of test sampling alone.", header, rows)

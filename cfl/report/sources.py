@@ -1,0 +1,76 @@
+"""From the folders that the user names to finished runs, and the reasons why others are left out."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cfl.errors import CflError, require
+from cfl.report.run import Run
+from cfl.runs.folder import RunFolder
+from cfl.sweep.folder import read_sweep
+
+_STATUS = {"new": "not started", "running": "running", "stopped": "stopped", "failed": "failed"}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    run: str
+    status: str
+    cause: str = ""
+
+
+def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[LeftOut]]:
+    """Each path is a run, a sweep, or a folder of those. A folder named twice counts once."""
+    folders = list(dict.fromkeys(folder.resolve() for path in paths for folder in _run_folders(path)))
+    runs, left_out = [], []
+    for path, name in zip(folders, _names(folders), strict=True):
+        folder = RunFolder(path)
+        if (status := folder.status()) != "finished":
+            left_out.append(LeftOut(name, _STATUS[status], folder.failure() or ""))
+            continue
+        try:
+            run = Run(folder, name)
+            require(len(run.losses) > 1, f"{path / 'losses.parquet'} holds no trained checkpoint.")
+            runs.append(run)
+        except CflError as error:
+            left_out.append(LeftOut(name, "damaged", str(error)))
+    reasons = "".join(f"\n  {each.run}: {each.status}. {each.cause}".rstrip() for each in left_out[:10])
+    require(runs, f"No run has finished, so there is nothing to report yet.{reasons}")
+    return runs, left_out
+
+
+def _run_folders(path: Path) -> Iterator[Path]:
+    require(path.is_dir(), f"{path} is not a folder. Give the --out_dir of a run or a sweep.")
+    if (path / "sweep.json").exists():
+        yield from (path / run.folder for run in read_sweep(path).runs)
+    elif _is_run(path):
+        yield path
+    else:
+        inside = [child for child in sorted(path.iterdir()) if _is_run(child) or _has(child, "sweep.json")]
+        require(inside, f"{path} holds no run.json or sweep.json. Give the --out_dir of a run or a sweep.")
+        for child in inside:
+            yield from _run_folders(child)
+
+
+def _is_run(path: Path) -> bool:
+    return _has(path, "run.json") or _has(path, "error.txt")
+
+
+def _has(folder: Path, name: str) -> bool:
+    return os.path.exists(folder / name)  # unlike Path.exists, false in a folder that cannot be read
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """Folder names, with as many parents as it takes to tell them apart."""
+    names = [folder.name for folder in folders]
+    for depth in range(2, max((len(folder.parts) for folder in folders), default=0) + 1):
+        uses = Counter(names)
+        names = [
+            "/".join(folder.parts[-depth:]) if uses[name] > 1 else name
+            for folder, name in zip(folders, names, strict=True)
+        ]
+    return names

@@ -1,0 +1,160 @@
+"""The report's tidy tables, and their form as CSV."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cfl.report import devices
+from cfl.report.run import Run
+from cfl.report.stats import Estimate
+from cfl.report.study import Setting, Study, population
+
+COMPARED = {
+    "fit": ("fgt_pooled", "fgt_mean", "fgt_window_1", "final_loss"),
+    "localize": ("full_change", "final_accuracy"),
+}
+_FORMULA_STARTS = ("=", "+", "-", "@", "'", "\t", "\r", "\n")
+
+
+def all_tables(studies: Sequence[Study]) -> dict[str, pd.DataFrame]:
+    """Every table that has rows, by name. Its first column numbers the study."""
+    parts: dict[str, list[pd.DataFrame]] = {}
+    for number, study in enumerate(studies, 1):
+        for name, table in _fit_tables(study) if study.command == "fit" else _localize_tables(study):
+            if len(table):
+                parts.setdefault(name, []).append(_led_by(table, study=number))
+    return {name: pd.concat(tables, ignore_index=True) for name, tables in parts.items()}
+
+
+def _fit_tables(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
+    yield "runs", runs_table(study)
+    yield "settings", settings_table(study)
+    yield "differences", differences_table(study)
+    yield "windows", per_run(study.settings, lambda run: run.by_window().assign(rcp=study.rcp(run)))
+    yield "curves", per_run(study.settings, Run.curves)
+    yield "fgt_by_layer", per_run(study.settings, Run.fgt_by_layer)
+    yield "layers_over_time", per_run(study.settings, Run.layers_over_time)
+    yield "device_blame", per_run(study.settings, devices.blame)
+    yield "device_spread", per_run(study.settings, lambda run: _spread(study.device_fgt[run]))
+    yield "buffer_ages", per_run(study.settings, buffer_ages)
+
+
+def _localize_tables(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
+    yield "localize_runs", runs_table(study)
+    yield "localize_settings", settings_table(study)
+    yield "localize_differences", differences_table(study)
+    yield "localize_tensors", per_run(study.settings, tensor_shares)
+    yield "localize_layers", layers_table(study)
+    yield "localize_accuracy", per_run(study.settings, accuracy)
+
+
+def per_run(settings: Sequence[Setting], read: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+    """One table from those of the settings' runs."""
+    tables = [_led_by(read(run), setting=s.label, run=run.name) for s in settings for run in s.runs.values()]
+    return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
+
+
+def runs_table(study: Study) -> pd.DataFrame:
+    rows = []
+    for setting in study.settings:
+        for run in setting.runs.values():
+            row = {"setting": setting.label, "run": run.name, "seed": run.config.get("seed")}
+            row |= {"population": str(population(run)[0])[:8], **study.measures[run]}
+            if study.command == "fit":
+                static = study.static_of.get(run)
+                row |= {"unstable": bool(run.summary.get("unstable")), "static_run": static and static.name}
+            rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def settings_table(study: Study) -> pd.DataFrame:
+    """Means over seeds, each with half the width of its confidence interval."""
+    rows = []
+    for setting in study.settings:
+        row: dict[str, Any] = {
+            "setting": setting.label,
+            "strategy": setting.strategy,
+            "runs": len(setting.runs),
+        }
+        if study.command == "fit":
+            row |= {"buffer_size": setting.size, "unstable_runs": setting.unstable}
+        for measure in study.measures[study.runs[0]]:
+            estimate = study.mean(setting, measure)
+            row |= {measure: estimate.mean, f"{measure}_ci95": estimate.margin}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def differences_table(study: Study) -> pd.DataFrame:
+    """`setting` minus `against`, for every pair of settings."""
+    rows = []
+    for against, setting in itertools.combinations(dict.fromkeys([study.baseline, *study.settings]), 2):
+        for measure in COMPARED[study.command]:
+            gap = study.difference(setting, against, measure)
+            rows.append(
+                (setting.label, against.label, measure, gap.n, gap.mean, gap.margin, gap.p_value, gap.verdict)
+            )
+    columns = ["setting", "against", "measure", "pairs", "difference", "ci95", "p_value", "verdict"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def buffer_ages(run: Run) -> pd.DataFrame:
+    """The examples in all buffers during each window, by their age in windows."""
+    table = run.table("buffers", "window", "origin", "examples")
+    return table.assign(age=table.window - table.origin)[["window", "age", "examples"]]
+
+
+def tensor_shares(run: Run) -> pd.DataFrame:
+    table = run.table("attribution", "probe", "trained_on", "parameter", "elements", "units", "contribution")
+    means = {
+        "per_element": table.contribution / table["elements"],
+        "per_unit": table.contribution / table.units,
+    }
+    return table.assign(**means).drop(columns=["elements", "units"])
+
+
+def accuracy(run: Run) -> pd.DataFrame:
+    return run.table("accuracy", "checkpoint", "task", "accuracy", "loss")
+
+
+def layers_table(study: Study) -> pd.DataFrame:
+    """Task 1's forgetting during task 2, by tensor: means and standard deviations over seeds."""
+    shares = per_run(study.settings, tensor_shares)
+    headline, rows = shares[(shares.probe == 1) & (shares.trained_on == 2)], []
+    for (setting, parameter), table in headline.groupby(["setting", "parameter"], sort=False):
+        row = {"setting": setting, "parameter": parameter, "runs": len(table)}
+        for name in ("contribution", "per_element", "per_unit"):
+            estimate = Estimate.of(table[name])
+            row |= {name: estimate.mean, f"{name}_sd": estimate.deviation, f"{name}_ci95": estimate.margin}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """Numbers have seven significant digits. Text is quoted, and cannot start a spreadsheet formula."""
+    rows = itertools.chain([table.columns], table.itertuples(index=False))
+    return "".join(",".join(map(_cell, row)) + "\n" for row in rows)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        risky = value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS)
+        return '"' + "'" * risky + value.replace('"', '""') + '"'
+    if pd.isna(value):
+        return ""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else f"{value:.7g}"
+    return str(value)
+
+
+def _spread(fgt: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame([{"devices": len(fgt), **devices.spread(fgt)}] if len(fgt) else [])
+
+
+def _led_by(table: pd.DataFrame, **columns: Any) -> pd.DataFrame:
+    return table.assign(**columns)[[*columns, *table.columns]]

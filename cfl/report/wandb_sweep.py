@@ -1,0 +1,77 @@
+"""A sweep's summary on W&B: one more run in its group, with what no single run can know, such as RCP."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cfl import files
+from cfl.config.schema import WandbConfig
+from cfl.report import tables
+from cfl.report.study import Study
+from cfl.report.wandb_session import Session
+
+log = logging.getLogger(__name__)
+
+SENT = (
+    "runs",
+    "settings",
+    "differences",
+    "windows",
+    "localize_settings",
+    "localize_differences",
+    "localize_layers",
+)
+"""None of these names a device."""
+
+_SUMMARY = {
+    "fit": ("rcp", "fgt_pooled", "fgt_mean", "final_loss"),
+    "localize": ("full_change", "final_accuracy"),
+}
+
+
+def log_report(studies: Sequence[Study], title: str, out_dir: Path, mode: Any) -> None:
+    """The same runs give the same W&B run, so repeating a report doubles nothing."""
+    runs = [run for study in studies for run in study.runs]
+    if private := [run.name for run in runs if run.config.get("wandb.mode") == "disabled"]:
+        log.info(f"Nothing goes to W&B, since wandb.mode is disabled in {private[0]}.")
+        return
+    if mode == "auto" and any(run.config.get("wandb.mode") == "offline" for run in runs):
+        mode = "offline"
+    place = {key: runs[0].config.get(f"wandb.{key}") for key in ("project", "group", "entity")}
+    session = Session(WandbConfig(mode, **{key: value for key, value in place.items() if value}), out_dir)
+    try:
+        with session.guarded():
+            run_id = files.fingerprint(sorted(run.record["id"] for run in runs))[:12]
+            session.start(run_id, f"{title} summary", "report", {"runs": len(runs)})
+            if session.active:
+                _log(session, studies)
+    finally:
+        session.close()
+
+
+def _log(session: Session, studies: Sequence[Study]) -> None:
+    import pandas as pd
+    import wandb
+
+    from cfl.report.wandb_charts import bars, scalars, table
+
+    frames = tables.all_tables(studies)
+    values = {f"sweep/{name}": table(frames[name]) for name in SENT if name in frames}
+    summary, rows = {}, []
+    for number, study in enumerate(studies, 1):
+        for setting in study.settings:
+            name = f"data {number}: {setting.label}" if len(studies) > 1 else setting.label
+            means = {measure: study.mean(setting, measure).mean for measure in _SUMMARY[study.command]}
+            key = re.sub(r"\W+", "_", name).strip("_")  # to W&B, a dot in a key means nesting
+            summary |= {f"{measure}/{key}": mean for measure, mean in means.items()}
+            rows.append({"setting": name, **means})
+    if len(known := pd.DataFrame(rows).reindex(columns=["setting", "rcp", "fgt_pooled"]).dropna()):
+        values["sweep/rcp"] = bars(known, "setting", "rcp", "RCP against the static run (%)")
+        title = "Pooled FgT (nats) against RCP (%)"
+        values["sweep/fgt_against_rcp"] = wandb.plot.scatter(table(known), "rcp", "fgt_pooled", title=title)
+    session.run.summary.update(scalars(summary))
+    session.log(0, values)
