@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import math
@@ -20,6 +21,7 @@ from cfl.fitting import with_paths_resolved
 
 SCHEMAS = {"fit": "cfl.config.schema.FitConfig", "localize": "cfl.localize.config.LocalizeConfig"}
 KEYS = ("name", "command", "base", "grid", "variants")
+SEEDS = ("seed", "data.seed", "warmup.seed")
 MAX_RUNS = 10_000
 MAX_NAME_LENGTH = 160
 
@@ -63,27 +65,45 @@ class Grid:
             )
         layers = [*self.base, *map(config.find_config, files), {"wandb.group": self.name}, flags or {}]
         runs: dict[str, PlannedRun] = {}
+        loaded: dict[str, dict[str, Any]] = {}
         for point in self.points():
-            run = self._resolve(point, layers)
+            given = config.flatten({key: value for axis, value in point.items() for key in _keys(axis)})
+            # Loading takes a fifth of a second, so runs that differ only in their seeds share one load.
+            seeds = {key: given[key] for key in SEEDS if type(given.get(key)) is int and given[key] >= 0}
+            setting = repr(given | dict.fromkeys(seeds, ...))
+            if setting not in loaded:
+                loaded[setting] = self._load(layers, given)
+            run = _planned(point, given, _with_seeds(loaded[setting], seeds))
             require(
                 runs.setdefault(run.name.casefold(), run) is run,
                 f"{self.path} lists the run {run.name} twice. Remove the repeated value or variant.",
             )
         return list(runs.values())
 
-    def _resolve(self, point: dict[str, Any], layers: list[Any]) -> PlannedRun:
-        given = config.flatten({key: value for axis, value in point.items() for key in _keys(axis)})
+    def _load(self, layers: list[Any], given: dict[str, Any]) -> dict[str, Any]:
         try:
             loaded: Any = config.load(import_object(SCHEMAS[self.command]), layers, given)
         except CflError as error:
             raise CflError(f"{self.path}, the run {run_name(given)}: {error}") from error
-        checked = config.flatten(config.to_dict(loaded))  # so that 1e-3 and 0.001 are one value
-        overrides = {key: checked.get(key, value) for key, value in given.items()}
-        followers = {key for axis in point for key in _keys(axis)[1:]}
-        name = run_name({key: value for key, value in overrides.items() if key not in followers})
         if self.command == "fit":
             loaded = with_paths_resolved(loaded)  # a saved sweep can then continue from any working folder
-        return PlannedRun(name, overrides, config.to_dict(loaded) | {"out_dir": None})
+        return config.to_dict(loaded) | {"out_dir": None}
+
+
+def _with_seeds(resolved: dict[str, Any], seeds: Mapping[str, int]) -> dict[str, Any]:
+    resolved = copy.deepcopy(resolved)
+    for key, seed in seeds.items():
+        group = key.rpartition(".")[0]
+        (resolved[group] if group else resolved)["seed"] = seed
+    return resolved
+
+
+def _planned(point: dict[str, Any], given: dict[str, Any], resolved: dict[str, Any]) -> PlannedRun:
+    checked = config.flatten(resolved)  # so that 1e-3 and 0.001 are one value
+    overrides = {key: checked.get(key, value) for key, value in given.items()}
+    followers = {key for axis in point for key in _keys(axis)[1:]}
+    name = run_name({key: value for key, value in overrides.items() if key not in followers})
+    return PlannedRun(name, overrides, resolved)
 
 
 def read_grid(path: str) -> Grid:
