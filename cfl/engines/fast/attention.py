@@ -1,4 +1,4 @@
-"""Self-attention on packed tokens. Examples of similar length are padded together, for this operation alone."""
+"""Self-attention on packed tokens. Examples of similar length are padded together, for this step alone."""
 
 from __future__ import annotations
 

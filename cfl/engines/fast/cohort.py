@@ -13,18 +13,23 @@ from torch import Tensor
 from cfl.continual.regularizer import ModelRegularizer
 from cfl.data.tokens import TokenTable
 from cfl.engines.base import DeviceJob, LocalTraining, Step
+from cfl.engines.fast import hardware
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.gradients import Gradient
-from cfl.engines.fast.hardware import Scratch
+from cfl.engines.fast.history import PastStep
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
 from cfl.weights import Weights
 
 
 def by_parameter(weights: Weights, flat: Tensor) -> dict[Tensor, Tensor]:
-    """Views of [..., weight] by parameter, as [..., *shape]."""
-    parts = zip(weights.parameters.values(), flat.split(weights.sizes, -1), strict=True)
-    return {parameter: part.view(*flat.shape[:-1], *parameter.shape) for parameter, part in parts}
+    """Views by parameter, as [..., *shape], of the last weights, which `flat` holds as [..., weight]."""
+    views, end = {}, flat.shape[-1]
+    for parameter in reversed(weights.parameters.values()):
+        if end:
+            views[parameter] = flat[..., end - parameter.numel() : end].unflatten(-1, parameter.shape)
+            end -= parameter.numel()
+    return views
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Move:
 
     gradients: dict[Tensor, Gradient]
     rates: Tensor
-    pulls: Tensor | None
+    pulls: Tensor
 
 
 class Tally:
@@ -54,8 +59,6 @@ class Cohort:
     weights: Weights
     training: LocalTraining
     anchor: Tensor | None
-    private: Scratch
-    offsets: Scratch
 
     def __post_init__(self) -> None:
         regularizer = self.training.regularizer
@@ -64,55 +67,73 @@ class Cohort:
         )
         self.like = self.network.model.words.weight.detach()
 
-    @property
-    def private_size(self) -> int:
-        """The numbers that a device with its own weights holds."""
-        return sum(self.weights.sizes) * (2 if self.mu else 1)
-
     @cached_property
     def server(self) -> Tensor:
-        return self.weights.flat()
+        parts = [parameter.flatten() for parameter in self.weights.parameters.values()]
+        return torch.cat(parts, out=hardware.empty(self.like, sum(self.weights.sizes)))
 
     @cached_property
     def server_offset(self) -> Tensor:
         assert self.anchor is not None
-        return self.server - self.anchor
+        return torch.sub(self.server, self.anchor, out=_rows(self.anchor, 1)[0])
 
-    def add_single_steps(self, jobs: Sequence[DeviceJob], shares: Tensor, total: Tensor) -> Tally:
-        """Add Σ share · delta to `total` for devices that take one step, and so need no weights of their own."""
-        tally = Tally(len(jobs), self.like, self.training.loss_scale)
-        offset = self.server_offset if self.mu else None
-        move = self._step([job.steps[0] for job in jobs], {}, offset, tally)
-        totals, rates = by_parameter(self.weights, total), shares * move.rates
-        for parameter, gradient in move.gradients.items():
-            gradient.add_to_sum(totals[parameter], rates)
-        if offset is not None and move.pulls is not None:
-            total.addcmul_(offset, shares @ move.pulls)
+    def add(self, jobs: Sequence[DeviceJob], shared: int, total: Tensor) -> Tally:
+        """Add Σ weight · delta to `total`. The devices hold no copy of the first `shared` weights."""
+        shares = total.new_tensor([job.weight for job in jobs])
+        deltas, tally = self._train(jobs, shared, total, shares)
+        total[shared:].addmv_(deltas.T, shares)
         return tally
 
-    def deltas(self, jobs: Sequence[DeviceJob]) -> tuple[Tensor, Tally]:
-        """[device, weight] deltas, valid until the next call, for jobs in falling order of their steps."""
-        tally = Tally(len(jobs), self.like, self.training.loss_scale)
-        private = self.private.take(self.like, len(jobs), len(self.server)).copy_(self.server)
+    def deltas(self, jobs: Sequence[DeviceJob]) -> Tensor:
+        """[device, weight]."""
+        return self._train(jobs, 0, self.like.new_empty(0), self.like.new_ones(len(jobs)))[0]
+
+    def _train(
+        self, jobs: Sequence[DeviceJob], shared: int, total: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tally]:
+        """Return the deltas of the private weights. Steps of the shared ones go straight into `total`."""
+        tally, totals = (
+            Tally(len(jobs), self.like, self.training.loss_scale),
+            by_parameter(self.weights, total),
+        )
+        server, words = self.server[shared:], self.network.model.words.weight
+        private = _rows(server, len(jobs)).copy_(server)
+        past: dict[Tensor, list[PastStep]] = {words: []} if shared and len(server) else {}
         for k in range(len(jobs[0].steps)):
             steps = [job.steps[k] for job in jobs if k < len(job.steps)]
-            self._private_step(steps, private[: len(steps)], k == 0, tally)
-        return private.sub_(self.server), tally
+            active = private[: len(steps)]
+            own, offset = by_parameter(self.weights, active), self._offset(active if k else None)
+            move = self._step(steps, own if k else {}, past, offset, tally)
+            weighted = shares[: len(steps)] * move.rates
+            for parameter, gradient in move.gradients.items():
+                if parameter in own:
+                    gradient.add_to_each(own[parameter], move.rates)
+                else:
+                    gradient.add_to_sum(totals[parameter], weighted)
+            if offset is not None and own:
+                active.addcmul_(offset, move.pulls[:, None])
+            elif offset is not None:
+                total.addcmul_(offset, shares @ move.pulls)
+            if past and k + 1 < len(jobs[0].steps):
+                past[words].append(PastStep(move.gradients[words], move.rates))
+            del move, gradient  # free the factors before the next step makes its own
+        return private.sub_(server), tally
 
-    def _private_step(self, steps: list[Step], private: Tensor, first: bool, tally: Tally) -> None:
-        own, offset = by_parameter(self.weights, private), None
-        if self.mu and first:
-            offset = self.server_offset
-        elif self.mu and self.anchor is not None:
-            offset = torch.sub(private, self.anchor, out=self.offsets.take(private, *private.shape))
-        move = self._step(steps, {} if first else own, offset, tally)
-        for parameter, gradient in move.gradients.items():
-            gradient.add_to_each(own[parameter], move.rates)
-        if offset is not None and move.pulls is not None:
-            private.addcmul_(offset, move.pulls[:, None])
+    def _offset(self, private: Tensor | None) -> Tensor | None:
+        """w − anchor for devices with `private` weights, or for the server. None without a regulariser."""
+        if self.anchor is None or not self.mu:
+            return None
+        if private is None:
+            return self.server_offset
+        return torch.sub(private, self.anchor, out=_rows(self.anchor, len(private)))
 
     def _step(
-        self, steps: list[Step], own: dict[Tensor, Tensor], offset: Tensor | None, tally: Tally
+        self,
+        steps: list[Step],
+        own: dict[Tensor, Tensor],
+        past: dict[Tensor, list[PastStep]],
+        offset: Tensor | None,
+        tally: Tally,
     ) -> Move:
         """Work out one step of the group's first devices, and count it in `tally`."""
         training, devices = self.training, slice(len(steps))
@@ -121,7 +142,7 @@ class Cohort:
         counts = torch.from_numpy(masked.sizes).to(scales, non_blocking=True)
         for_norms = training.clip_norm is not None or training.loss_scale > 1
         while True:
-            layers = Layers(own, training.autocast, for_norms)
+            layers = Layers(own, past, training.autocast, for_norms)
             losses, finite = self.network.backward(batch, layers, scales / counts)
             gradients = layers.gradients
             if for_norms:
@@ -133,18 +154,23 @@ class Cohort:
         tally.loss_sums[devices] += masked.sum(losses[:, None])[:, 0].where(finite, torch.nan)
         tally.counts[devices] += masked.sizes
 
-        pulls, rates = None, torch.full_like(scales, -training.lr)
+        pulls, rates = torch.zeros_like(scales), torch.full_like(scales, -training.lr)
         if offset is not None:
             distances = _norms(offset)
             pulls = (self.mu / distances).where(distances != 0, 0)
         if training.clip_norm is not None:
             squares = squares / scales / scales
-            if offset is not None and pulls is not None:
+            if offset is not None:
                 offsets = by_parameter(self.weights, offset)
                 dots = torch.stack([g.dots(offsets[parameter]) for parameter, g in gradients.items()]).sum(0)
                 squares += 2 * pulls * dots / scales + (pulls * distances) ** 2
             rates *= (training.clip_norm / (squares.clamp(min=0).sqrt() + 1e-6)).clamp(max=1)
-        return Move(gradients, rates / scales, None if pulls is None else rates * pulls)
+        return Move(gradients, rates / scales, rates * pulls)
+
+
+def _rows(like: Tensor, count: int) -> Tensor:
+    """Room for `count` vectors like this one."""
+    return hardware.empty(like, count, hardware.aligned(len(like)))[:, : len(like)]
 
 
 def _norms(flat: Tensor, piece: int = 4096) -> Tensor:

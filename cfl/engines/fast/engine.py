@@ -68,8 +68,7 @@ class FastEngine(Engine):
         super().__init__(module, data, training, eval_batch_size)
         assert isinstance(data, TokenBatches)
         self.table, self.memory_budget_mb = data.table, memory_budget_mb
-        self.network = Network(Architecture.of(module.net), hardware.Scratch())
-        self.scratch = hardware.Scratch(), hardware.Scratch()
+        self.network = Network(Architecture.of(module.net))
 
     @property
     def budget_bytes(self) -> int:
@@ -79,18 +78,10 @@ class FastEngine(Engine):
         return hardware.automatic_budget(self.network.model.words.weight.device, model_bytes)
 
     def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
-        cohort, total, tallies = self._cohort(anchor), self.weights.zeros(), []
+        cohort, total, tallies = self._cohort(anchor), self._zeros(), []
         with self._planning() as planner:
-            for numbers in planner.groups(jobs, cohort.private_size, always_private=False):
-                group = [jobs[number] for number in numbers]
-                shares = total.new_tensor([job.weight for job in group])
-                if len(group[0].steps) == 1:
-                    tally = cohort.add_single_steps(group, shares, total)
-                else:
-                    deltas, tally = cohort.deltas(group)
-                    total.addmv_(deltas.T, shares)
-                    del deltas  # so that its buffer can be replaced by a larger one
-                tallies.append((numbers, tally))
+            for numbers, shared in planner.groups(jobs, cohort.mu > 0, summed=True):
+                tallies.append((numbers, cohort.add([jobs[number] for number in numbers], shared, total)))
         loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
         for numbers, tally in tallies:
             loss_sums[numbers], counts[numbers] = tally.loss_sums.cpu().numpy(), tally.counts
@@ -99,15 +90,15 @@ class FastEngine(Engine):
     def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
         cohort, products = self._cohort(anchor), np.zeros((len(jobs), len(directions)))
         with self._planning() as planner:
-            for numbers in planner.groups(jobs, cohort.private_size, always_private=True):
-                products[numbers] = _dots(cohort.deltas([jobs[number] for number in numbers])[0], directions)
+            for numbers, _ in planner.groups(jobs, cohort.mu > 0, summed=False):
+                products[numbers] = _dots(cohort.deltas([jobs[number] for number in numbers]), directions)
         return products * np.array([job.weight for job in jobs])[:, None]
 
     def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._packed_losses(rows, None, None)
 
     def gradient(self, rows: np.ndarray, key: int | None = None) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        gradient = self.weights.zeros()
+        gradient = self._zeros()
         sums, counts = self._packed_losses(rows, key, by_parameter(self.weights, gradient))
         return sums, counts, gradient.div_(max(int(counts.sum()), 1))
 
@@ -120,7 +111,7 @@ class FastEngine(Engine):
         with self._planning() as planner:
             for part in planner.batches(rows, self.eval_batch_size):
                 batch = Batch(self.table, self.network.model, [rows[part]], None if key is None else [key])
-                layers = Layers({}, autocast=None, for_norms=False)
+                layers = Layers()
                 if totals is None:
                     losses = self.network.losses(batch, layers)
                 else:
@@ -131,15 +122,20 @@ class FastEngine(Engine):
                 counts[part] = batch.targets
         return sums, counts
 
+    def _zeros(self) -> Tensor:
+        return hardware.empty(self.network.model.words.weight, sum(self.weights.sizes)).zero_()
+
     def _cohort(self, anchor: Tensor | None) -> Cohort:
-        return Cohort(self.network, self.table, self.weights, self.training, anchor, *self.scratch)
+        return Cohort(self.network, self.table, self.weights, self.training, anchor)
 
     @contextmanager
     def _planning(self) -> Iterator[Planner]:
         """A planner, with the caller's autograd and autocast modes set aside."""
         weight = self.network.model.words.weight
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-            yield Planner(self.table, self.network.model, self.budget_bytes // weight.element_size())
+            yield Planner(
+                self.table, self.network.model, self.weights, self.budget_bytes // weight.element_size()
+            )
 
 
 def _dots(deltas: Tensor, directions: Tensor) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cfl.data.base import ranges
+from cfl.engines.fast import hardware
 from cfl.engines.fast.segments import Segments, bag_sums, send, starts_of
 
 
@@ -69,7 +70,7 @@ class Factored(Gradient):
         if rows * (inputs + outputs) < devices * inputs * outputs / 2:
             return self
         return Dense(
-            self.segments.add_outer(self.x.new_empty(devices, outputs, inputs), self.g, self.x, beta=0)
+            self.segments.add_outer(hardware.empty(self.x, devices, outputs, inputs), self.g, self.x, beta=0)
         )
 
     def square_norms(self) -> Tensor:
@@ -90,8 +91,9 @@ class Factored(Gradient):
         """Row `ids[i]` of the gradient of device `owners[i]`."""
         device, sizes = self.x.device, self.segments.sizes[owners]
         rows = ranges(self.segments.starts[owners], sizes)
-        weights = self.g.take(send(rows * self.g.shape[1] + np.repeat(ids, sizes), device))
-        return bag_sums(self.x, send(rows, device), send(starts_of(sizes), device), weights)
+        index = send(rows, device)
+        weights = self.g[index, send(np.repeat(ids, sizes), device)]
+        return bag_sums(self.x, index, send(starts_of(sizes), device), weights)
 
     def _scaled(self, rates: Tensor) -> tuple[Tensor, Tensor]:
         by_row = self.segments.spread(rates)[:, None]
@@ -99,7 +101,7 @@ class Factored(Gradient):
 
 
 class Rows(Gradient):
-    """An embedding table's gradient: one row for each distinct pair of a device and an id that it looked up."""
+    """An embedding table's gradient: one row for each distinct id that each device looked up."""
 
     def __init__(self, g: Tensor, ids: np.ndarray, segments: Segments, padding_id: int | None) -> None:
         size = int(ids.max()) + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,35 +10,59 @@ import numpy as np
 from cfl.data.tokens import TokenTable
 from cfl.engines.base import DeviceJob
 from cfl.engines.fast.architecture import Architecture
+from cfl.weights import Weights
+
+
+HISTORY_COST = 22
+"""A private vocabulary matrix costs about this many multiply-adds per element and step more than a shared one."""
 
 
 class Planner:
     """Plans from shapes alone. The budget and all costs count numbers, not bytes."""
 
-    def __init__(self, table: TokenTable, model: Architecture, budget: int) -> None:
-        self.table, self.model, self.budget = table, model, budget
+    def __init__(self, table: TokenTable, model: Architecture, weights: Weights, budget: int) -> None:
+        self.table, self.model, self.budget, self.size = table, model, budget, sum(weights.sizes)
+        first = next(iter(weights.parameters.values()))
+        self.tied = first is model.words.weight is model.head.decoder.weight
 
-    def groups(self, jobs: Sequence[DeviceJob], private: int, always_private: bool) -> Iterator[list[int]]:
-        """Job numbers by group, most steps first, so that the devices still training are always a prefix.
+    def groups(
+        self, jobs: Sequence[DeviceJob], pulled: bool, summed: bool
+    ) -> Iterator[tuple[list[int], int]]:
+        """Each group's job numbers, and how many leading weights its devices hold no copy of.
 
-        A device with several steps also holds `private` numbers. One with a single step holds none, unless
-        `always_private`, and the two kinds never share a group. A device over the budget is a group alone.
+        The most steps come first, so the devices still training are always a prefix of their group. A device
+        over the budget is a group alone.
+
+        Args:
+            jobs: The cohort.
+            pulled: Whether the regulariser is on.
+            summed: Whether only the sum of the deltas is wanted. If not, every device holds all weights.
         """
-        costs = {
-            number: [int(self._row_costs(step.rows).sum()) for step in job.steps]
-            for number, job in enumerate(jobs)
-            if job.steps
-        }
-        order = sorted(costs, key=lambda number: (-len(costs[number]), -costs[number][-1]))
-        own = [number for number in order if always_private or len(costs[number]) > 1]
-        for numbers, held in ((own, private), (order[len(own) :], 0)):
-            for part in self._cut([held + max(costs[number]) for number in numbers], len(numbers)):
-                yield numbers[part]
+        plans: dict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
+        for number, job in enumerate(jobs):
+            if not job.steps:
+                continue
+            lengths = [self.table.lengths(step.rows) for step in job.steps]
+            costs = [int(self._row_costs(step).sum()) for step in lengths]
+            shared, held = 0, self.size * (2 if pulled else 1)
+            if summed and len(job.steps) == 1:
+                shared, held = self.size, 0
+            elif summed and not pulled and self._history_pays(lengths):
+                shared = self.model.words.weight.numel()
+                held -= shared - int(self._masked(np.concatenate(lengths[:-1])).sum()) * len(
+                    self.model.words.weight
+                )
+            plans[shared].append((-len(costs), -costs[-1], number, held + max(costs)))
+        for shared, plan in sorted(plans.items()):
+            _, _, numbers, needs = zip(*sorted(plan), strict=True)
+            for part in self._cut(needs, len(needs)):
+                yield list(numbers[part]), shared
 
     def batches(self, rows: np.ndarray, most: int) -> Iterator[np.ndarray]:
         """Places in `rows` by batch, with examples of similar length together."""
-        order = np.argsort(-self.table.lengths(rows), kind="stable")
-        return (order[part] for part in self._cut(self._row_costs(rows[order]), most))
+        lengths = self.table.lengths(rows)
+        order = np.argsort(-lengths, kind="stable")
+        return (order[part] for part in self._cut(self._row_costs(lengths[order]), most))
 
     def _cut(self, costs: Sequence[int] | np.ndarray, most: int) -> Iterator[slice]:
         ends, start = np.cumsum(costs), 0
@@ -47,10 +72,20 @@ class Planner:
             yield slice(start, stop)
             start = stop
 
-    def _row_costs(self, rows: np.ndarray) -> np.ndarray:
+    def _history_pays(self, lengths: list[np.ndarray]) -> bool:
+        """Whether correcting each step for all earlier ones costs less than a private vocabulary matrix."""
+        pieces, width = self.model.words.weight.shape
+        pair = 2 * self._masked(lengths[0]).sum() ** 2 * pieces + 2 * int(lengths[0].sum()) ** 2 * width
+        return self.tied and (len(lengths) - 1) / 2 * pair < HISTORY_COST * pieces * width
+
+    def _masked(self, lengths: np.ndarray) -> np.ndarray:
+        """The expected masked tokens of each example, which has at least one."""
+        chance = self.table.mask_probability
+        return chance * (lengths - 2) + (1 - chance) ** (lengths - 2)
+
+    def _row_costs(self, lengths: np.ndarray) -> np.ndarray:
         """About how many numbers each example keeps alive in a step: activations, gradients and logits."""
-        model, lengths = self.model, self.table.lengths(rows)
+        model = self.model
         inner, width = model.blocks[0].up.weight.shape
         per_token = len(model.blocks) * (20 * width + 4 * inner + 4 * model.heads * lengths)
-        masked = 0.5 + self.table.mask_probability * lengths
-        return (lengths * per_token + masked * 2 * len(model.words.weight)).astype(np.int64)
+        return (lengths * per_token + self._masked(lengths) * 2 * len(model.words.weight)).astype(np.int64)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,18 +28,19 @@ def automatic_budget(device: torch.device, model_bytes: int) -> int:
     return 128 * MB + 3 * model_bytes
 
 
-class Scratch:
-    """A large buffer that is used again and again, since first touching fresh memory is slow on a CPU.
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """Memory for a large tensor.
 
-    What it held before is never read.
+    On a CPU it comes from NumPy, which asks for huge pages: touching those for the first time is several
+    times quicker. Its alignment is fixed, since a product's rounding can depend on it.
     """
+    size = math.prod(shape) * like.element_size()
+    if like.device.type != "cpu" or size < 4 * MB:
+        return like.new_empty(shape)
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)
 
-    def __init__(self) -> None:
-        self.memory = torch.empty(0)
 
-    def take(self, like: Tensor, *shape: int) -> Tensor:
-        size = math.prod(shape)
-        if size > len(self.memory) or (like.dtype, like.device) != (self.memory.dtype, self.memory.device):
-            self.memory = torch.empty(0)  # free the old one first
-            self.memory = like.new_empty(size)
-        return self.memory[:size].view(shape)
+def aligned(width: int) -> int:
+    """The row stride to give a matrix. A product that writes to unaligned rows runs at half speed."""
+    return -(-width // 16) * 16

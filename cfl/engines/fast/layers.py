@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,22 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from cfl.engines.fast.gradients import Dense, Factored, Gradient, Rows, Tied
+from cfl.engines.fast.history import PastStep
 from cfl.engines.fast.segments import Segments, send
 
 
+@dataclass
 class Layers:
     """The state of one forward and backward pass.
 
     Args:
         private: Each device's own value of a parameter, as [device, ...]. The rest are the server's.
+        past: The steps that the devices have added to the server's value of a parameter.
         autocast: The dtype of the layers' matrix products, if not the weights'.
         for_norms: Whether the gradients' norms will be taken.
     """
 
-    def __init__(
-        self, private: Mapping[Tensor, Tensor], autocast: torch.dtype | None, for_norms: bool
-    ) -> None:
-        self.private, self.autocast, self.for_norms = private, autocast, for_norms
+    private: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    past: Mapping[Tensor, Sequence[PastStep]] = field(default_factory=dict)
+    autocast: torch.dtype | None = None
+    for_norms: bool = False
+
+    def __post_init__(self) -> None:
         self.gradients: dict[Tensor, Gradient] = {}
 
     def value(self, parameter: Tensor) -> Tensor:
@@ -37,7 +42,10 @@ class Layers:
 
     def look_up(self, table: nn.Embedding, ids: np.ndarray, segments: Segments) -> Tensor:
         weight, index = self.value(table.weight), send(ids, segments.device)
-        return weight.index_select(0, index) if weight.dim() == 2 else weight[segments.owner, index]
+        rows = weight.index_select(0, index) if weight.dim() == 2 else weight[segments.owner, index]
+        for step in self.past.get(table.weight, ()):
+            rows += step.look_up(index, segments)
+        return rows
 
     def record_look_up(self, table: nn.Embedding, ids: np.ndarray, segments: Segments, g: Tensor) -> None:
         if table.weight.requires_grad:
@@ -53,59 +61,31 @@ class Layers:
         x = nn.functional.layer_norm(x.to(layer.weight.dtype), layer.normalized_shape, eps=layer.eps)
         return _Affine.apply(x, self, layer, segments)
 
-    def cross_entropy(
-        self,
-        layer: nn.Linear,
-        x: Tensor,
-        labels: Tensor,
-        segments: Segments,
-        scales: Tensor | None,
-        out: Tensor,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each row's loss and, given each row's `scales`, the gradient of their scaled sum with respect to `x`.
+    def forward_product(self, layer: nn.Linear, x: Tensor, segments: Segments) -> Tensor:
+        bias = self.low(self.value(layer.bias))
+        if bias.dim() == 1 and layer.weight not in self.private:
+            return torch.addmm(bias, self.low(x), self.low(self.value(layer.weight)).T)
+        return self.add_product(segments.spread(bias.expand(len(segments), -1)), layer, x, segments)
 
-        The [row, vocabulary] tensor is the largest of a step, so it lives in `out` and changes in place.
-        """
-        if self.autocast is None:
-            logits = self.forward_product(layer, x, segments, out)
-        else:
-            logits = out.copy_(self.forward_product(layer, x, segments))
-        labels, top = labels[:, None], logits.amax(1, keepdim=True)
-        shortfall = top - logits.gather(1, labels)
-        g = torch.add(top * -math.log2(math.e), logits, alpha=math.log2(math.e), out=logits).exp2_()
-        sums = g.sum(1, keepdim=True)
-        losses = (shortfall.double() + sums.double().log())[:, 0]
-        if scales is None:
-            return losses, None
-        g.scatter_(1, labels, g.gather(1, labels) - sums)
-        by_row = scales[:, None] / sums  # the logits' gradient is by_row · g
-        self.record_linear(layer, g, x * by_row, segments, by_row[:, 0])
-        if self.autocast is None:
-            return losses, self.backward_product(layer, g, segments).mul_(by_row)
-        return losses, self.backward_product(layer, g * by_row, segments).to(x.dtype)
-
-    def forward_product(
-        self, layer: nn.Linear, x: Tensor, segments: Segments, out: Tensor | None = None
-    ) -> Tensor:
-        x, weight, bias = self.low(x), self.low(self.value(layer.weight)), self.low(self.value(layer.bias))
-        if weight.dim() == 2:
-            return torch.addmm(_by_row(bias, segments), x, weight.T, out=out)
-        return segments.product(x, weight.mT, bias.expand(len(segments), -1), out)
+    def add_product(self, target: Tensor, layer: nn.Linear, x: Tensor, segments: Segments) -> Tensor:
+        x, weight = self.low(x), self.low(self.value(layer.weight))
+        if target.dtype != x.dtype:
+            return target.add_(x @ weight.T if weight.dim() == 2 else segments.product(x, weight.mT))
+        return target.addmm_(x, weight.T) if weight.dim() == 2 else segments.add_product(target, x, weight.mT)
 
     def backward_product(self, layer: nn.Linear, g: Tensor, segments: Segments) -> Tensor:
         g, weight = self.low(g), self.low(self.value(layer.weight))
         return g @ weight if weight.dim() == 2 else segments.product(g, weight)
 
-    def record_linear(
-        self, layer: nn.Linear, g: Tensor, x: Tensor, segments: Segments, bias_inputs: Tensor | None = None
-    ) -> None:
-        """Weight gradients are in the weights' dtype, whatever that of the products."""
-        g, x = g.to(layer.weight.dtype), x.to(layer.weight.dtype)
-        if layer.weight.requires_grad:
+    def record_matrix(self, weight: Tensor, g: Tensor, x: Tensor, segments: Segments) -> None:
+        if weight.requires_grad:
             factored = Factored(g, x, segments)
-            self.gradients[layer.weight] = factored.for_norms() if self.for_norms else factored
-        if layer.bias.requires_grad:
-            self.gradients[layer.bias] = Dense(segments.sum(g, bias_inputs))
+            choose = self.for_norms and weight not in self.past
+            self.gradients[weight] = factored.for_norms() if choose else factored
+
+    def record_vector(self, vector: Tensor, sums: Tensor) -> None:
+        if vector.requires_grad:
+            self.gradients[vector] = Dense(sums)
 
 
 def _by_row(vector: Tensor, segments: Segments) -> Tensor:
@@ -122,7 +102,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (layers, layer, segments) = ctx.saved_tensors, ctx.arguments
-        layers.record_linear(layer, g, x.detach(), segments)
+        wide = g.to(layer.weight.dtype)  # weight gradients keep the weights' dtype under mixed precision
+        layers.record_matrix(layer.weight, wide, x.detach().to(wide.dtype), segments)
+        layers.record_vector(layer.bias, segments.sum(wide))
         return layers.backward_product(layer, g, segments), None, None, None
 
 
@@ -139,8 +121,6 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (x, gain), (layers, layer, segments) = ctx.saved_tensors, ctx.arguments
-        if layer.weight.requires_grad:
-            layers.gradients[layer.weight] = Dense(segments.sum(g * x))
-        if layer.bias.requires_grad:
-            layers.gradients[layer.bias] = Dense(segments.sum(g))
+        layers.record_vector(layer.weight, segments.sum(g * x))
+        layers.record_vector(layer.bias, segments.sum(g))
         return g * gain, None, None, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,20 +13,19 @@ from cfl.engines.fast import dropout
 from cfl.engines.fast.architecture import Architecture, Block
 from cfl.engines.fast.attention import attend
 from cfl.engines.fast.batch import Batch, Positions
-from cfl.engines.fast.hardware import Scratch
+from cfl.engines.fast.decoder import CrossEntropy
 from cfl.engines.fast.layers import Layers
 
 
 @dataclass(frozen=True)
 class Network:
     model: Architecture
-    logits: Scratch
 
     def losses(self, batch: Batch, layers: Layers) -> Tensor:
         """Each masked token's loss, in float64."""
         with torch.no_grad():
             hidden = self._encode(self._embed(batch, layers), batch, layers)
-            return self._decode(hidden, batch, layers, None)[0]
+            return self._decode(hidden, batch, layers).losses
 
     def backward(self, batch: Batch, layers: Layers, scales: Tensor) -> tuple[Tensor, Tensor]:
         """Record in `layers` the gradients of each device's loss sum times its scale.
@@ -35,11 +35,11 @@ class Network:
         embedded = self._embed(batch, layers).requires_grad_()
         with torch.enable_grad():
             hidden = self._encode(embedded, batch, layers)
-        losses, g = self._decode(hidden.detach(), batch, layers, batch.masked.segments.spread(scales))
-        (g,) = torch.autograd.grad(hidden, embedded, g)
+        top = self._decode(hidden.detach(), batch, layers)
+        (g,) = torch.autograd.grad(hidden, embedded, top.backward(batch.masked.segments.spread(scales)))
         for table, ids in self._look_ups(batch):
             layers.record_look_up(table, ids, batch.tokens.segments, g)
-        return losses, batch.tokens.segments.sum(g).sum(1).isfinite()
+        return top.losses, batch.tokens.segments.sum(g).sum(1).isfinite()
 
     def _look_ups(self, batch: Batch) -> list[tuple[nn.Embedding, np.ndarray]]:
         model = self.model
@@ -61,7 +61,7 @@ class Network:
         for number, block in enumerate(model.blocks):
             last = number == len(model.blocks) - 1
             x = self._block(block, x, batch, layers, last, site=1 + number * (model.heads + 2))
-        x = head.activation(layers.linear(head.dense, x, batch.masked.segments))
+        x = _activate(head.activation, layers.linear(head.dense, x, batch.masked.segments))
         return layers.norm(head.norm, x, batch.masked.segments)
 
     def _block(self, block: Block, x: Tensor, batch: Batch, layers: Layers, last: bool, site: int) -> Tensor:
@@ -80,16 +80,17 @@ class Network:
         y = attend(query, key, value, at.padding, batch.tokens.padding, masks if dropping else None)
         y = _drop(layers.linear(block.mix, y, at.segments), at, site + heads, block.mix_dropout)
         x = layers.norm(block.mix_norm, x + y, at.segments)
-        y = block.activation(layers.linear(block.up, x, at.segments))
+        y = _activate(block.activation, layers.linear(block.up, x, at.segments))
         y = _drop(layers.linear(block.down, y, at.segments), at, site + heads + 1, block.down_dropout)
         return layers.norm(block.down_norm, x + y, at.segments)
 
-    def _decode(
-        self, x: Tensor, batch: Batch, layers: Layers, scales: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        decoder = self.model.head.decoder
-        out = self.logits.take(x, len(x), len(decoder.weight))
-        return layers.cross_entropy(decoder, x, batch.labels, batch.masked.segments, scales, out)
+    def _decode(self, x: Tensor, batch: Batch, layers: Layers) -> CrossEntropy:
+        return CrossEntropy(layers, self.model.head.decoder, x, batch.labels, batch.masked.segments)
+
+
+def _activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The transpose keeps a CPU's GELU from oneDNN, which compiles a kernel for every new number of rows."""
+    return activation(x.T).T
 
 
 def _drop(x: Tensor, at: Positions, site: int, rate: float) -> Tensor:

@@ -20,7 +20,7 @@ def starts_of(sizes: np.ndarray) -> np.ndarray:
 
 
 def bag_sums(rows: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Σ weight · rows[index] over each run of `index`. Unlike a scatter, it adds in a fixed order on a GPU."""
+    """Σ weight · rows[index] over each run of `index`. Unlike a scatter, it adds in a fixed order."""
     return torch.nn.functional.embedding_bag(index, rows, starts, mode="sum", per_sample_weights=weights)
 
 
@@ -50,27 +50,28 @@ class Segments:
         """[row, width] to [device, width]."""
         return bag_sums(x, *self._bags, weights)
 
-    def product(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None = None, out: Tensor | None = None
-    ) -> Tensor:
-        """Each row times its device's matrix, plus its device's bias."""
-        out = x.new_empty(self.rows, matrices.shape[2]) if out is None else out
+    def product(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Each row times its device's matrix."""
+        out = x.new_empty(self.rows, matrices.shape[2])
         if self._should_pad(x, out):
-            padded = self._pad(x)
-            padded = padded @ matrices if bias is None else torch.baddbmm(bias[:, None], padded, matrices)
-            return torch.index_select(padded.flatten(0, 1), 0, self._padding[2], out=out)
-        parts = zip(x.split(self.size_list), matrices.unbind(), out.split(self.size_list), strict=True)
-        if bias is not None:
-            torch.index_select(bias, 0, self.owner, out=out)
-        for rows, matrix, result in parts:
-            result.addmm_(rows, matrix, beta=int(bias is not None))
+            return self._padded_product(x, matrices, out)
+        for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(out), strict=True):
+            torch.mm(rows, matrix, out=result)
         return out
+
+    def add_product(self, target: Tensor, x: Tensor, matrices: Tensor) -> Tensor:
+        """target += product(x, matrices), in place."""
+        if self._should_pad(x, target):
+            return target.add_(self._padded_product(x, matrices, None))
+        for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(target), strict=True):
+            result.addmm_(rows, matrix)
+        return target
 
     def add_outer(self, target: Tensor, g: Tensor, x: Tensor, beta: int = 1) -> Tensor:
         """target[d] = beta · target[d] + G_dᵀ X_d, in place."""
         if self._should_pad(g, x):
-            return target.baddbmm_(self._pad(g).mT, self._pad(x, zeros=True), beta=beta)
-        parts = zip(target.unbind(), g.T.split(self.size_list, 1), x.split(self.size_list), strict=True)
+            return target.baddbmm_(self.pad(g).mT, self.pad(x, zeros=True), beta=beta)
+        parts = zip(target.unbind(), self._split(g.T, 1), self._split(x), strict=True)
         for matrix, left, right in parts:
             matrix.addmm_(left, right, beta=beta)
         return target
@@ -82,8 +83,15 @@ class Segments:
             return (left @ left.mT).mul_(right @ right.mT).sum((-2, -1))
 
         if self._should_pad(g, x, launches=6, flops_per_row=4 * self.longest * (g.shape[1] + x.shape[1])):
-            return square(self._pad(g), self._pad(x, zeros=True))
-        return torch.stack(list(map(square, g.split(self.size_list), x.split(self.size_list))))
+            return square(self.pad(g), self.pad(x, zeros=True))
+        return torch.stack(list(map(square, self._split(g), self._split(x))))
+
+    def pad(self, x: Tensor, zeros: bool = False) -> Tensor:
+        """A copy as [device, longest, width], padded with `zeros` or with each device's last row."""
+        source, real, _ = self._padding
+        padded = torch.index_select(x, 0, source, out=hardware.empty(x, len(source), x.shape[1]))
+        padded = padded.view(len(self), self.longest, -1)
+        return padded.mul_(real) if zeros else padded
 
     def _should_pad(self, a: Tensor, b: Tensor, launches: int = 1, flops_per_row: int | None = None) -> bool:
         flops_per_row = flops_per_row or 2 * a.shape[1] * b.shape[1]
@@ -93,10 +101,13 @@ class Segments:
         ) * hardware.COPY_FLOPS
         return waste < ((len(self) - 1) * launches - 2) * hardware.launch_flops(self.device)
 
-    def _pad(self, x: Tensor, zeros: bool = False) -> Tensor:
-        source, real, _ = self._padding
-        padded = x.index_select(0, source).view(len(self), self.longest, -1)
-        return padded.mul_(real) if zeros else padded
+    def _padded_product(self, x: Tensor, matrices: Tensor, out: Tensor | None) -> Tensor:
+        return torch.index_select(
+            torch.bmm(self.pad(x), matrices).flatten(0, 1), 0, self._padding[2], out=out
+        )
+
+    def _split(self, x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+        return x.split_with_sizes(self.size_list, dim)
 
     @cached_property
     def _bags(self) -> tuple[Tensor, Tensor]:
