@@ -1,43 +1,21 @@
-"""The second cached stage: the chosen rows as one token table, indexed by device and window."""
+"""A token table and its partition, as they lie in the cache."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
-from cfl import rng
-from cfl.data import sampling, vocabulary, windows
-from cfl.data.base import Partition, RowIndex, ranges
-from cfl.data.notes import Notes
-from cfl.data.options import MAX_CELLS, Sampling, Windowing
-from cfl.data.rows import TEST, TRAIN, VALIDATION, WARMUP, Rows
-from cfl.data.tokenizing import BLOCK_ROWS, tokenize
+from cfl.data.base import Partition, RowIndex
+from cfl.data.rows import TEST, TRAIN, VALIDATION, reading_cache
 from cfl.data.tokens import TokenTable
-from cfl.data.vocabulary import Vocabulary
-from cfl.errors import require
 from cfl.files import fingerprint
 
 PARTS = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
-VOCABULARY_ROWS = 200_000
-VOCABULARY_CHARACTERS = 2_000
-"""A vocabulary is learned from at most this many rows, and this many characters of each."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Everything but the rows and a pretrained tokeniser that the corpus depends on."""
-
-    windowing: Windowing
-    sampling: Sampling
-    learned_pieces: int | None
-    max_tokens: int
-    cut_vocabulary: bool
 
 
 @dataclass(frozen=True)
@@ -49,17 +27,23 @@ class Corpus:
 
     @classmethod
     def load(cls, folder: Path) -> Corpus:
-        return cls(folder, json.loads((folder / "corpus.json").read_text()))
+        with reading_cache(folder):
+            return cls(folder, json.loads((folder / "corpus.json").read_text()))
 
     def array(self, name: str) -> np.ndarray:
-        return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+        with reading_cache(self.folder):
+            return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+
+    def text(self, name: str) -> str:
+        with reading_cache(self.folder):
+            return (self.folder / name).read_text(encoding="utf-8")
 
     def partition(self) -> Partition:
         count = len(self.facts["windows"])
         parts = {
             name: RowIndex(self.array(f"{name}_rows"), self.array(f"{name}_offsets"), count) for name in PARTS
         }
-        device_ids = json.loads((self.folder / "device_ids.json").read_text())
+        device_ids = json.loads(self.text("device_ids.json"))
         return Partition(device_ids, warmup=np.arange(self.facts["warmup_examples"]), **parts)
 
     def table(self) -> TokenTable:
@@ -67,154 +51,7 @@ class Corpus:
         return TokenTable(**arrays, **self.facts["table"])
 
 
-def write(folder: Path, rows: Rows, recipe: Recipe, pretrained: Vocabulary | None) -> None:
-    """Place, tokenise and arrange `rows`, and save them for `Corpus.load`."""
-    notes = rows.notes
-    placement = windows.place(rows, recipe.windowing, recipe.sampling.seed, notes)
-    count = len(placement.windows)
-    used, examples = _draw_population(rows, placement, recipe.sampling, notes)
-    pieces = pretrained or _learn(rows, used[examples.part == WARMUP], recipe)
-    if not (examples.part == WARMUP).any():
-        notes.warn(
-            "No text comes before window 1, so there is no warm-up. To have one, move --data.start later."
-        )
-
-    texts = rows.table["text"]
-    if len(used) < len(texts):
-        texts = texts.filter(np.isin(np.arange(len(texts)), used, kind="table"))
-    inner, lengths = tokenize(texts, pieces.backend, recipe.max_tokens - 2)
-    del texts
-    notes.drop("the tokeniser finds nothing in the text", (lengths == 0).sum())
-    examples = sampling.arrange(examples[lengths > 0], count, recipe.sampling, notes)
-    flags = "--data.start, --data.windows, --data.window_length or --data.test_length"
-    if "time" not in rows.table.column_names or "split" in rows.table.column_names:
-        flags = "--data.window_column, --data.split_column or --data.start"
-    sampling.check_windows(examples, count, flags, notes)
-    too_long = (lengths[examples.row] > recipe.max_tokens - 2).sum()
-    notes.change(f"cut to {recipe.max_tokens} tokens (the model's limit, or --data.max_tokens)", too_long)
-
-    kept_ids = _kept_ids(inner, pieces, recipe.cut_vocabulary, notes)
-    table = _write_tokens(
-        folder, inner, np.minimum(lengths, recipe.max_tokens - 2), examples, pieces, kept_ids
-    )
-    table["test_key"] = rng.key(recipe.sampling.seed, "test masks")
-    np.save(folder / "source_rows.npy", used[examples.row])
-    _write_partition(folder, examples, rows.device_ids, count)
-    (folder / "tokenizer.json").write_text(pieces.backend.to_str(), encoding="utf-8")
-    facts = {
-        "windows": placement.windows,
-        "warmup_examples": int((examples.part == WARMUP).sum()),
-        "rows_read": len(rows.table),
-        "table": table,
-        "tokenizer_size": pieces.backend.get_vocab_size(),
-        "tokenizer_fingerprint": pieces.fingerprint,
-        "notes": asdict(notes),
-    }
-    facts |= _fingerprints(Corpus(folder, facts))
-    (folder / "corpus.json").write_text(json.dumps(facts))
-
-
-def _draw_population(
-    rows: Rows, placement: windows.Placement, options: Sampling, notes: Notes
-) -> tuple[np.ndarray, sampling.Examples]:
-    """The source rows to tokenise. Warm-up keeps every device's text, so populations can share it."""
-    device, in_windows = rows.table["device"].to_numpy(), placement.part > WARMUP
-    present = np.flatnonzero(np.bincount(device[in_windows], minlength=1))
-    drawn = np.zeros(len(rows.device_ids), bool)
-    drawn[sampling.population(rows.device_ids, present, options)] = True
-    require(
-        int(drawn.sum()) * len(placement.windows) <= MAX_CELLS,
-        f"{drawn.sum():,} devices times {len(placement.windows)} windows is above the limit of {MAX_CELLS:,}. "
-        "Lower --data.max_devices or --data.windows.",
-    )
-    notes.leave_out("of devices beyond --data.max_devices", (in_windows & ~drawn[device]).sum())
-    used = np.flatnonzero((in_windows & drawn[device]) | (placement.part == WARMUP)).astype(np.int32)
-    columns = (rows.table["hash"].to_numpy(), device, placement.window, placement.part)
-    return used, sampling.Examples(
-        np.arange(len(used), dtype=np.int32), *(column[used] for column in columns)
-    )
-
-
-def _learn(rows: Rows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
-    require(
-        len(warmup) > 0,
-        "No text comes before window 1, and a scratch model learns its vocabulary from such text. "
-        "Move --data.start later, leave it unset, or choose a pretrained --model.name.",
-    )
-    assert recipe.learned_pieces is not None
-    sample = np.zeros(len(rows.table), bool)
-    sample[warmup[np.argsort(rows.table["hash"].to_numpy()[warmup])[:VOCABULARY_ROWS]]] = True
-    texts = pa.compute.utf8_slice_codeunits(rows.table["text"].filter(sample), 0, VOCABULARY_CHARACTERS)
-    return vocabulary.learn(texts.to_pylist(), recipe.learned_pieces)
-
-
-def _kept_ids(inner: np.ndarray, pieces: Vocabulary, cut: bool, notes: Notes) -> np.ndarray:
-    """The ids that the table may hold: all, or those in use, the special ones, and those up to the pad id."""
-    size = pieces.backend.get_vocab_size()
-    uses = np.zeros(size, np.int64)
-    for start in range(0, len(inner), 1 << 22):
-        uses += np.bincount(inner[start : start + (1 << 22)], minlength=size)
-    if pieces.roles["unk"] is not None and (share := uses[pieces.roles["unk"]] / len(inner)) > 0.02:
-        notes.warn(
-            f"{share:.0%} of the tokens are unknown to the tokeniser. Choose a --model.name for this "
-            "language, or for a scratch model a larger size or a later --data.start."
-        )
-    if not cut:
-        return np.arange(size)
-    keep = uses > 0
-    keep[pieces.special_ids] = keep[: (pieces.roles["pad"] or 0) + 1] = True
-    notes.say(
-        f"Cut the vocabulary from {size:,} to {keep.sum():,} pieces. "
-        "Losses are comparable only between runs with the same cut."
-    )
-    return np.flatnonzero(keep)
-
-
-def _write_tokens(
-    folder: Path,
-    inner: np.ndarray,
-    lengths: np.ndarray,
-    examples: sampling.Examples,
-    pieces: Vocabulary,
-    kept_ids: np.ndarray,
-) -> dict[str, int]:
-    """Save the arrays of the `TokenTable`, and return its numbers."""
-    new_id = np.zeros(pieces.backend.get_vocab_size(), np.int32)
-    new_id[kept_ids] = np.arange(len(kept_ids))
-    role = {name: int(new_id[index]) for name, index in pieces.roles.items() if index is not None}
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths
-    offsets = np.concatenate([[0], np.cumsum(lengths[examples.row] + 2, dtype=np.int64)])
-    with (folder / "tokens.npy").open("wb") as file:
-        header = {"descr": "<i4", "fortran_order": False, "shape": (int(offsets[-1]),)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for first in range(0, len(examples.row), BLOCK_ROWS // 8):
-            block = examples.row[first : first + BLOCK_ROWS // 8]
-            begins = offsets[first : first + len(block)] - offsets[first]
-            tokens = np.full(offsets[first + len(block)] - offsets[first], role["sep"], "<i4")
-            tokens[begins] = role["cls"]
-            tokens[ranges(begins + 1, lengths[block])] = new_id[inner[ranges(starts[block], lengths[block])]]
-            file.write(tokens.tobytes())
-    np.save(folder / "offsets.npy", offsets)
-    np.save(folder / "identities.npy", examples.identity)
-    np.save(folder / "kept_ids.npy", kept_ids)
-    np.save(folder / "ordinary_ids.npy", np.flatnonzero(~np.isin(kept_ids, pieces.special_ids)))
-    return {"vocab_size": len(kept_ids), "mask_id": role["mask"], "pad_id": role["pad"]}
-
-
-def _write_partition(folder: Path, examples: sampling.Examples, device_ids: list[str], count: int) -> None:
-    present = np.bincount(examples.device[examples.part != WARMUP]) > 0
-    number = np.cumsum(present) - 1
-    for name, part in PARTS.items():
-        rows = np.flatnonzero(examples.part == part)
-        index = RowIndex.build(
-            rows, number[examples.device[rows]], examples.window[rows], present.sum(), count
-        )
-        np.save(folder / f"{name}_rows.npy", index.rows)
-        np.save(folder / f"{name}_offsets.npy", index.offsets)
-    (folder / "device_ids.json").write_text(json.dumps([device_ids[i] for i in np.flatnonzero(present)]))
-
-
-def _fingerprints(corpus: Corpus) -> dict[str, str]:
+def fingerprints(corpus: Corpus) -> dict[str, str]:
     """Hashes of what the table holds, so that they agree however the source was saved."""
     table, partition = corpus.table(), corpus.partition()
     pieces = [corpus.facts["tokenizer_fingerprint"], _hash(corpus.array("kept_ids")), table.mask_probability]

@@ -63,6 +63,8 @@ class Length:
 
     def after(self, moment: datetime, times: int = 1) -> datetime:
         """`moment`, moved by this length `times` over."""
+        if not times:
+            return moment  # arithmetic would forget which pass of a repeated hour it is
         try:
             if SECONDS[self.unit] < SECONDS["d"]:
                 moved = moment.astimezone(UTC) + timedelta(seconds=self.seconds * times)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from cfl import rng
 from cfl.data.notes import Notes, listed, plural, quoted
 from cfl.data.options import MAX_ROWS, MAX_TEXT_CHARACTERS, Reading
 from cfl.data.readers.chunks import Chunk, loose
 from cfl.data.readers.tables import TOO_MANY_ROWS
 from cfl.data.timestamps import MISSING, read_times
-from cfl.errors import require
+from cfl.errors import CflError, require
 
 WARMUP, TRAIN, VALIDATION, TEST = range(4)
 SPLITS = {
@@ -34,7 +36,7 @@ class Rows:
     """Usable rows in the source's order, memory-mapped."""
 
     table: pa.Table
-    """`device` (a position in `device_ids`), `text`, `hash`, `time` or `window`, and perhaps `split`."""
+    """`device` (a position in `device_ids`), `text`, a `hash` of both, `time` or `window`, and perhaps `split`."""
     device_ids: list[str]
     """Sorted."""
     window_labels: list[str]
@@ -42,15 +44,25 @@ class Rows:
 
     @classmethod
     def load(cls, folder: Path) -> Rows:
-        facts = json.loads((folder / "rows.json").read_text())
+        with reading_cache(folder):
+            facts = json.loads((folder / "rows.json").read_text())
         return cls(load_table(folder), facts["device_ids"], facts["window_labels"], Notes(**facts["notes"]))
 
     def column(self, name: str) -> np.ndarray | None:
         return self.table[name].to_numpy() if name in self.table.column_names else None
 
 
+@contextmanager
+def reading_cache(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError) as error:
+        raise CflError(f"The cache entry {folder} is damaged ({error}). Delete it and run again.") from error
+
+
 def load_table(folder: Path) -> pa.Table:
-    return pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
+    with reading_cache(folder):
+        return pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
 
 
 def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, notes: Notes) -> None:
@@ -75,10 +87,14 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
     labels: dict[str, list[str]] = {"window": []}
     for role in {"device", "window"} & reading.columns.keys():
         encoded = table[role].dictionary_encode().combine_chunks()
-        order = pc.sort_indices(encoded.dictionary).to_numpy()
-        labels[role] = encoded.dictionary.take(order).to_pylist()
+        names = _as_meant(encoded.dictionary, notes) if role == "device" else encoded.dictionary
+        order = pc.sort_indices(names).to_numpy()
+        labels[role] = names.take(order).to_pylist()
         codes = np.argsort(order).astype(np.int32)[encoded.indices.to_numpy()]
         table = table.drop_columns(role).append_column(role, pa.array(codes))
+    of_device = _hashes([name.encode() for name in labels["device"]])[table["device"].to_numpy()]
+    hashes = rng.mix(table["hash"].to_numpy(), of_device)
+    table = table.drop_columns("hash").append_column("hash", pa.array(hashes))
     table = table.select(sorted(table.column_names))
     with (folder / "rows.arrow").open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
@@ -87,7 +103,7 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
 
 
 def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
-    """Trim and normalise the values, drop rows that lack one, and hash each example."""
+    """Trim and normalise the values, drop rows that lack one, and hash each text."""
     for role, name in (("text", "text"), ("device", "device id"), ("window", "window"), ("split", "split")):
         if role in chunk.columns:
             chunk.columns[role] = pc.utf8_trim_whitespace(chunk.columns[role].fill_null(""))
@@ -105,22 +121,38 @@ def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
             chunk.columns[role] = _normalised(chunk.columns[role])
     if "split" in chunk.columns:
         chunk = _read_splits(chunk, reading, notes)
-    pairs = zip(chunk.columns["device"].to_pylist(), chunk.columns["text"].to_pylist(), strict=True)
-    hashes = [
-        xxhash.xxh3_64_intdigest(f"{device}\0{' '.join(text.split())}".encode()) for device, text in pairs
-    ]
-    chunk.columns["hash"] = pa.array(np.array(hashes, np.uint64))
+    chunk.columns["hash"] = pa.array(_hashes(chunk.columns["text"].cast(pa.large_binary()).to_pylist()))
     return chunk
 
 
+def _hashes(values: list[bytes]) -> np.ndarray:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, values), np.uint64, len(values))
+
+
+def _as_meant(ids: pa.Array, notes: Notes) -> pa.Array:
+    """Undo, or warn of, what pandas and spreadsheets do to a column of numeric ids."""
+    if pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py():
+        notes.say("Every device id is a whole number followed by .0, and was read without that.")
+        return pc.utf8_slice_codeunits(ids, 0, -2)
+    if rounded := pc.sum(pc.match_substring_regex(ids, r"^\d([.,]\d+)?[eE]\+\d+$")).as_py():
+        notes.warn(
+            f"Found {plural(rounded, 'device id')} written like 1.2E+17. If a spreadsheet rounded them, "
+            "different devices have been merged: export that column as text."
+        )
+    return ids
+
+
 def _normalised(values: pa.Array) -> pa.Array:
-    """Composed accents and line feeds, however the file was saved."""
+    """Composed accents, plain spaces and line feeds, however the file was saved."""
     if pc.any(pc.match_substring(values, "\r")).as_py():
         values = pc.replace_substring_regex(values, "\r\n?", "\n")
     accented = pc.invert(pc.string_is_ascii(values))
     if not pc.any(accented).as_py():
         return values
-    composed = [unicodedata.normalize("NFC", text) for text in values.filter(accented).to_pylist()]
+    composed = [
+        unicodedata.normalize("NFC", text).replace("\xa0", " ")
+        for text in values.filter(accented).to_pylist()
+    ]
     return pc.replace_with_mask(values, accented, pa.array(composed, values.type))
 
 

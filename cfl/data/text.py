@@ -10,25 +10,24 @@ import os
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import cfl
 from cfl.data import synthetic as stream
 from cfl.data.base import FederatedData
 from cfl.data.notes import Notes, plural
 from cfl.data.options import Length, Reading, Sampling, Windowing
 from cfl.data.synthetic import SyntheticOptions
 from cfl.data.tokens import TokenBatches
-from cfl.errors import CflError, require
+from cfl.errors import require
 from cfl.files import cached
 from cfl.models.sizes import scratch_size
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from cfl.data.vocabulary import Vocabulary
 
-CACHE_FORMAT = 1
-"""Raise this whenever the same input would give another cache entry."""
+log = logging.getLogger(__name__)
 
 
 def store_table(table: Any) -> str:
@@ -139,99 +138,56 @@ class TextData(TokenBatches, FederatedData):
 
     def prepare(self, model: Any) -> None:
         """Read, tokenise and index the rows, or find them in the cache."""
-        from cfl.data import corpus, rows, vocabulary
+        from cfl.data import building, corpus, loading, rows
 
         found = Notes()
-        self._rows_folder = self._read_rows(found)
-        model_name = getattr(model, "tokenizer_name", None)
-        name = self.tokenizer_name or model_name or "scratch:tiny"
-        size = scratch_size(name)
-        self._longest = vocabulary.longest_input(model_name or name) if size else 0
-        vars(self).pop("tokenizer", None)
-        vars(self).pop("_text_column", None)
-        pretrained = None
-        if size is None:
-            flag = "--data.tokenizer" if self.tokenizer_name else "--model.name"
-            self.tokenizer = vocabulary.load_pretrained(name, flag)
-            pretrained = vocabulary.Vocabulary.of(self.tokenizer)
-            self._longest = min(vocabulary.longest_input(model_name or name), self.tokenizer.model_max_length)
+        if self.is_synthetic:
+            source = loading.from_stream(self.synthetic, self.sampling.seed, self.windowing)
+        else:
+            name = self.source if isinstance(self.source, str) else store_table(self.source)
+            source = loading.from_files(name, self.reading, found)
+        for stale in ("tokenizer", "_text_column"):
+            vars(self).pop(stale, None)
+        pretrained, learned_pieces = self._choose_tokenizer(getattr(model, "tokenizer_name", None))
         self._max_tokens = min(self._longest, self.max_tokens or self._longest)
-        recipe = corpus.Recipe(
-            self.windowing,
-            self.sampling,
-            size.vocab_size if size else None,
-            self._max_tokens,
-            self.cut_vocabulary,
+        recipe = building.Recipe(
+            self.windowing, self.sampling, learned_pieces, self._max_tokens, self.cut_vocabulary
         )
-        identity = [self._rows_folder.name, asdict(recipe), pretrained and pretrained.fingerprint]
-        try:
-            folder = cached(
-                "tokens",
-                identity,
-                lambda to: corpus.write(to, rows.Rows.load(self._rows_folder), recipe, pretrained),
-            )
-            self._corpus = corpus.Corpus.load(folder)
-            self.partition, self.table = self._corpus.partition(), self._corpus.table()
-            self._source_rows = self._corpus.array("source_rows")
-            self.kept_ids = np.array(self._corpus.array("kept_ids")) if self.cut_vocabulary else None
-        except CflError:
-            raise
-        except (OSError, ValueError, EOFError) as error:
-            root = self._rows_folder.parents[1]
-            raise CflError(
-                f"Cannot use the cached data ({error}). Delete {root / 'rows'} and {root / 'tokens'}; "
-                "they will be made again."
-            ) from error
+
+        def build(folder: Path) -> None:
+            building.write(folder, rows.Rows.load(source), recipe, pretrained)
+
+        identity = [source.name, asdict(recipe), pretrained and pretrained.fingerprint]
+        self._rows_folder, self._corpus = source, corpus.Corpus.load(cached("tokens", identity, build))
+        self.partition, self.table = self._corpus.partition(), self._corpus.table()
+        self._source_rows = self._corpus.array("source_rows")
+        self.kept_ids = np.array(self._corpus.array("kept_ids")) if self.cut_vocabulary else None
         self.fingerprint, self.vocab_size = self._corpus.facts["fingerprint"], self.table.vocab_size
         notes = Notes(**self._corpus.facts["notes"])
         self.notes = replace(notes, warnings=found.warnings + notes.warnings)
-        log.info(self.headline())
-        for level, line in self.notes.lines():
+        for level, line in [(logging.INFO, self.headline()), *self.notes.lines()]:
             log.log(level, line)
 
-    def _read_rows(self, found: Notes) -> Path:
-        """The cache folder of the source's rows."""
-        import pyarrow as pa
+    def _choose_tokenizer(self, model_name: str | None) -> tuple[Vocabulary | None, int | None]:
+        """A pretrained vocabulary, or else the number of pieces to learn."""
+        from cfl.data import vocabulary
 
-        from cfl.data import rows
-        from cfl.data.readers import sources, tables
-        from cfl.data.readers.chunks import Source
-
-        if self.is_synthetic:
-            start, length = self.windowing.start_time(), self.windowing.window_length
-            assert start and length
-            end, seed = length.after(start, self.windowing.windows), self.sampling.seed
-            content: Any = [stream.VERSION, asdict(self.synthetic), seed, start.isoformat(), end.isoformat()]
-
-            def build(folder: Path) -> None:
-                table = stream.generate(self.synthetic, seed=seed, start=start, end=end)
-                chunks = tables.read_table(table, Source(Path("synthetic")), self.reading)
-                rows.write(folder, chunks, "The synthetic stream", self.reading, Notes())
-        else:
-            name = self.source if isinstance(self.source, str) else store_table(self.source)
-            files = sources.resolve(name, found)
-            content = sources.digest(files)
-
-            def build(folder: Path) -> None:
-                notes = Notes()
-                if len(files) > 1:
-                    notes.say(f"Joined {len(files):,} files.")
-                chunks = (chunk for file in files for chunk in sources.read(file, self.reading, notes))
-                rows.write(folder, chunks, name, self.reading, notes)
-                require(sources.digest(files) == content, f"{name} changed while it was read. Run again.")
-
-        folder = cached("rows", [CACHE_FORMAT, cfl.__version__, content, asdict(self.reading)], build)
-        pa.default_memory_pool().release_unused()
-        return folder
+        name = self.tokenizer_name or model_name or "scratch:tiny"
+        if size := scratch_size(name):
+            self._longest = vocabulary.longest_input(model_name or name)
+            return None, size.vocab_size
+        self.tokenizer = vocabulary.load_pretrained(
+            name, "--data.tokenizer" if self.tokenizer_name else "--model.name"
+        )
+        self._longest = min(vocabulary.longest_input(model_name or name), self.tokenizer.model_max_length)
+        return vocabulary.Vocabulary.of(self.tokenizer), None
 
     @cached_property
     def tokenizer(self) -> Any:
         """The Hugging Face fast tokeniser. Its ids are those from before any cut."""
         from cfl.data.vocabulary import wrap_learned
 
-        return wrap_learned(
-            (self._corpus.folder / "tokenizer.json").read_text(encoding="utf-8"), self._longest
-        )
+        return wrap_learned(self._corpus.text("tokenizer.json"), self._longest)
 
     @property
     def warmup_fingerprint(self) -> str:

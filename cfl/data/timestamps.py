@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from dateutil import parser
 
+from cfl.data import written_time
 from cfl.data.notes import Notes, quoted
 from cfl.data.options import NUMBER_FORMATS, Reading
 from cfl.data.readers.chunks import Chunk
+from cfl.data.written_time import DAY_AND_MONTH
 from cfl.errors import CflError, require
 
 MISSING = np.iinfo(np.int64).min
@@ -41,19 +41,6 @@ NUMBER_KINDS = {
 # A spreadsheet shows a long number as 1.7E+12. Such a number has lost its time, so it does not match.
 NUMBER = r"^[+-]?\d+([.,]\d+)?$|^\d\.\d{7,}[eE]\+?\d+$"
 ANY_NUMBER = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
-DAY_AND_MONTH = (
-    r"(?:^|[ ,])(?P<a>\d{1,2})(?:[./-] ?| )(?P<b>\d{1,2})(?:[./-] ?| )(?P<year>\d{4}|\d{2})(?P<end>$|[ ,T_])"
-)
-NUMERIC_DATE = re.compile(DAY_AND_MONTH, re.ASCII)
-YEAR_FIRST = re.compile(r"(\d{4})[./-] ?(\d{1,2})[./-] ?(\d{1,2})(?!\d)")
-CLOCK = re.compile(r"[ ,T]+(\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)? ?(?:([AP])M)?", re.IGNORECASE)
-MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
-MAIL_OR_TWITTER = re.compile(
-    r"(\w{3}, )?\d\d? \w{3} \d{4} \d\d:\d\d:\d\d [+-]\d{4}|\w{3} \w{3} \d\d \d\d:\d\d:\d\d [+-]\d{4} \d{4}"
-)
-# The zone names of RFC 5322, and some that have one meaning only, in hours from UTC.
-ZONES = {"UT": 0, "UTC": 0, "GMT": 0, "Z": 0, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7}
-ZONES |= {"MDT": -6, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9}
 
 
 def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[np.ndarray]:
@@ -88,7 +75,8 @@ def _unreadable(chunk: Chunk, index: int) -> str:
     value = chunk.columns["time"].slice(index, 1).cast(pa.large_string())[0].as_py()
     return (
         f"{chunk.where(index)}: cannot read the timestamp {quoted(value)}. Mend it, choose another "
-        f"--data.time_column, or give --data.time_format: {', '.join(NUMBER_FORMATS)} or a strptime pattern."
+        f"--data.time_column, check --data.day_first, or give --data.time_format: {', '.join(NUMBER_FORMATS)} "
+        "or a strptime pattern."
     )
 
 
@@ -211,53 +199,13 @@ def _from_strings(values: pa.Array, form: str | None, day_first: bool) -> tuple[
     seconds, naive = np.full(len(distinct.dictionary), UNREADABLE), np.zeros(len(distinct.dictionary), bool)
     for index, text in enumerate(distinct.dictionary.to_pylist()):
         try:
-            moment = datetime.strptime(text, form) if form else _moment(text, day_first)
+            moment = datetime.strptime(text, form) if form else written_time.parse(text, day_first)
             seconds[index] = (moment - (EPOCH.replace(tzinfo=UTC) if moment.tzinfo else EPOCH)) // SECOND
             naive[index] = moment.tzinfo is None
         except (ValueError, OverflowError, re.error):
             pass
     order = distinct.indices.to_numpy()
     return seconds[order], naive[order]
-
-
-def _moment(text: str, day_first: bool) -> datetime:
-    """One written time. Raises ValueError unless it has a year and a month that are beyond doubt."""
-    if len(text) > 100:
-        raise ValueError(text)
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        pass
-    if MAIL_OR_TWITTER.fullmatch(text):
-        moment = parsedate_to_datetime(text)
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)  # -0000
-    if match := NUMERIC_DATE.search(text):
-        a, b, year = int(match["a"]), int(match["b"]), int(match["year"])
-        year += 0 if len(match["year"]) == 4 else 2000 if year < 69 else 1900
-        date = datetime(year, b, a) if day_first else datetime(year, a, b)
-        text = f"{date:%Y-%m-%d} {text[: match.start()]} {text[match.end() :]}"
-    if match := YEAR_FIRST.match(text):
-        date = datetime(*map(int, match.groups()))  # type: ignore[arg-type]
-        if not (rest := text[match.end() :].rstrip()):
-            return date
-        if (clock := CLOCK.fullmatch(rest)) and not (clock[4] and int(clock[1]) > 12):
-            hour = int(clock[1]) % 12 + 12 * (clock[4] in "Pp") if clock[4] else int(clock[1])
-            return date.replace(hour=hour, minute=int(clock[2]), second=int(clock[3] or 0))
-        if not re.search(r"\d:\d|\d ?[AaPp]\.?[Mm]", rest):
-            raise ValueError(text)
-    elif not MONTH_NAME.search(text) and not re.fullmatch(r"\d{4}[-/]\d\d", text):
-        raise ValueError(text)
-    # dateutil would read GMT+0100 with the POSIX sign, and trips on a zone's name after its offset.
-    text = re.sub(r"(GMT|UTC) ?(?=[+-]\d)|\(.*\)$|\[.*\]$|(?<=[+-]\d{4}) [A-Z]{3,5}$", " ", text)
-    return parser.parse(text, default=datetime(1, 1, 1), tzinfos=_zone)  # without a year it is too early
-
-
-def _zone(name: str | None, offset: int | None) -> int | None:
-    if offset is None and name is not None:
-        if name not in ZONES:
-            raise ValueError(name)
-        return ZONES[name] * 3600
-    return offset
 
 
 def _localise(clock: np.ndarray, zone: str, notes: Notes) -> np.ndarray:

@@ -137,6 +137,8 @@ def place(rows: Rows, options: Windowing, seed: int, notes: Notes) -> Placement:
     if times is None:
         labels, window = _ready_made(rows, given, options, notes)
         windows = [{"label": label} for label in labels]
+        if options.window_length or options.test_length:
+            notes.say("With ready-made windows, --data.window_length and --data.test_length have no effect.")
         part = given
         if part is None:
             draws = rng.uniform(rng.mix(rows.table["hash"].to_numpy(), window), rng.key(seed, "split"))

@@ -55,10 +55,14 @@ def age_mix(config: FitConfig, train: RowIndex, chosen: ReplayStrategy) -> tuple
     strategies.pop(NoReplay, None)
     samples, notes, records = _samples(train), [], []
     if len(samples) > 1:
-        notes.append(f"The age mix comes from the {STRATUM} largest devices and {STRATUM} of the rest, scaled up.")
+        notes.append(
+            f"The age mix comes from the {STRATUM} largest devices and {STRATUM} of the rest, scaled up."
+        )
     for cls, strategy in strategies.items():
         try:
-            held = np.sum([scale * _origins(sample, strategy, config.seed) for sample, scale in samples], axis=0)
+            held = np.sum(
+                [scale * _origins(sample, strategy, config.seed) for sample, scale in samples], axis=0
+            )
         except (CflError, AttributeError) as error:  # it may ask for a model, and there is none
             if cls.__module__ == NoReplay.__module__:
                 raise

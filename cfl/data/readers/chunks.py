@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -60,6 +61,7 @@ def _strings(values: Sequence[str | None], notes: Notes) -> pa.Array:
         return pa.array(mended, pa.large_string())
 
 
+@functools.lru_cache(1024)
 def loose(name: str) -> str:
     """`Device ID`, `deviceId` and `device_id` are one name."""
     return re.sub(r"[\s_\-\ufeff]", "", name).casefold()

@@ -17,8 +17,8 @@ from cfl.data.readers.chunks import Chunk, Source, column_number, find, gather, 
 from cfl.errors import CflError
 
 SEPARATORS = ",\t;|"
-HEAD_LINES = 100
-"""The header must be among this many lines."""
+HEAD_LINES, HEAD_CHARACTERS = 100, 200_000
+"""The header is looked for in this many lines, and this much of each."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,10 @@ def _layout(head: list[str], source: Source, reading: Reading) -> Layout:
         if column_number(name) is None and find(name, list(source.constants), source.path) is None
     }
     # Each line is split alone, so that a stray quote in a title cannot swallow the header.
-    tables = {s: [next(_reader([line], s, reading, strict=False), []) for line in head] for s in separators}
+    tables = {
+        s: [next(_reader([line[:HEAD_CHARACTERS]], s, reading, strict=False), []) for line in head]
+        for s in separators
+    }
     shapes = {separator: _usual_width(rows) for separator, rows in tables.items()}
     ranked = sorted(tables, key=lambda s: (shapes[s][1] < len(wanted), -shapes[s][0]))
     if not named:

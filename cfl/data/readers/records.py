@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from cfl.errors import CflError, require
 
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 ABSENT = object()
+NOT_SPACE = re.compile(r"\S")
 PROBE_RECORDS = 10_000
 """A field that none of this many first records has is taken to be misnamed."""
 
@@ -25,7 +27,11 @@ Records = Iterator[tuple[int, Any]]
 def read(source: Source, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
     by_line = _has_a_record_per_line(source.path, encoding)
     place = f"{source.path}, {'line' if by_line else 'record'}"
-    records = _lines(source.path, encoding, reading, notes) if by_line else _document(source.path, encoding)
+    records = (
+        _lines(source.path, encoding, reading, notes)
+        if by_line
+        else _document(source.path, encoding, reading)
+    )
     head = list(itertools.islice(records, PROBE_RECORDS))
     if not head:
         notes.warn(f"{source.path.name} is empty.")
@@ -121,7 +127,7 @@ def _lines(path: Path, encoding: str, reading: Reading, notes: Notes) -> Records
                 )
 
 
-def _document(path: Path, encoding: str) -> Records:
+def _document(path: Path, encoding: str, reading: Reading) -> Records:
     blocks, size = [], 0
     with plain.open_text(path, encoding) as file:
         while block := file.read(plain.BLOCK):
@@ -135,7 +141,7 @@ def _document(path: Path, encoding: str) -> Records:
     text = "".join(blocks)
     blocks.clear()
     try:
-        document = _decode(text, path) if text.strip() else []
+        document = _decode(text, path, None, _values)
     except json.JSONDecodeError as error:
         raise CflError(
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
@@ -143,16 +149,46 @@ def _document(path: Path, encoding: str) -> Records:
         ) from error
     if leaf.recognises(document):
         return enumerate(leaf.records(document, path), 1)
-    if isinstance(document, dict):  # an array inside a wrapper, such as {"data": [...]}
-        arrays = [v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        document = arrays[0] if len(arrays) == 1 else [document]
+    if isinstance(document, dict):
+        document = _unwrap(document, reading.text_column, path)
     require(isinstance(document, list), f"{path} holds a single value. It must hold an array of records.")
     return enumerate(document, 1)
 
 
-def _decode(text: str, path: Path, line: int | None = None) -> Any:
+def _values(text: str) -> Any:
+    """The value in `text`, or a list if there are several in a row, as jq prints them."""
+    values, position = [], 0
+    while start := NOT_SPACE.search(text, position):
+        value, position = DECODER.raw_decode(text, start.start())
+        values.append(value)
+    return values[0] if len(values) == 1 else values
+
+
+def _unwrap(document: dict[str, Any], text_column: str, path: Path) -> list[Any]:
+    """The records in an object: one of pandas' layouts, or an array under a key such as `data`."""
+    names, parts = list(document), list(document.values())
+    if isinstance(columns := document.get("columns"), list) and isinstance(
+        rows := document.get("data"), list
+    ):
+        return [
+            dict(zip(map(str, columns), row, strict=False)) if isinstance(row, list) else row for row in rows
+        ]
+    if (text := find(text_column, names, path)) is not None:
+        if all(isinstance(part, dict) for part in parts):
+            return [{name: part.get(key) for name, part in document.items()} for key in parts[text]]
+        if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+            return [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
+        return [document]
+    arrays = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+    if len(arrays) == 1:
+        return arrays[0]
+    alike = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
+    return parts if alike else [document]
+
+
+def _decode(text: str, path: Path, line: int | None, decode: Callable[[str], Any] = DECODER.decode) -> Any:
     try:
-        value = DECODER.decode(text)
+        value = decode(text)
         if text.count("{") + text.count("[") <= MAX_NESTING or not _too_deep(value):
             return value
     except RecursionError:

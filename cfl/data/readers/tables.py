@@ -24,7 +24,7 @@ TOO_MANY_ROWS = (
 
 def read_parquet(source: Source, reading: Reading) -> Iterator[Chunk]:
     with source.path.open("rb") as file:
-        parquet = pq.ParquetFile(file)
+        parquet = pq.ParquetFile(file, coerce_int96_timestamp_unit="us")
         require(parquet.metadata.num_rows <= MAX_ROWS, f"{source.path} {TOO_MANY_ROWS}")
         paths = _locate(parquet.schema_arrow, source, reading)
         batches = parquet.iter_batches(CHUNK_ROWS, columns=sorted({path[0] for path in paths.values()}))

@@ -1,0 +1,59 @@
+"""A source's rows, read once and then found in the cache by their content."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import pyarrow as pa
+
+from cfl import __version__
+from cfl.data import rows, synthetic
+from cfl.data.notes import Notes
+from cfl.data.options import Reading, Windowing
+from cfl.data.readers import sources, tables
+from cfl.data.readers.chunks import Source
+from cfl.errors import require
+from cfl.files import cached
+
+CACHE_FORMAT = 2
+"""Raise this whenever the same input would give other cached rows or tokens."""
+
+
+def from_files(source: str, reading: Reading, found: Notes) -> Path:
+    """The cache folder of a source's rows. `found` gets what does not depend on the files' content."""
+    files = sources.resolve(source, found)
+    content = sources.digest(files)
+
+    def build(folder: Path) -> None:
+        notes = Notes()
+        if len(files) > 1:
+            notes.say(f"Joined {len(files):,} files.")
+        chunks = (chunk for file in files for chunk in sources.read(file, reading, notes))
+        rows.write(folder, chunks, source, reading, notes)
+        require(sources.digest(files) == content, f"{source} changed while it was being read. Run again.")
+
+    return _cached(content, reading, build)
+
+
+def from_stream(options: synthetic.SyntheticOptions, seed: int, windowing: Windowing) -> Path:
+    """The cache folder of the synthetic stream's rows, up to the end of the last window."""
+    start, length = windowing.start_time(), windowing.window_length
+    assert start is not None and length is not None
+    end, reading = length.after(start, windowing.windows), Reading()
+
+    def build(folder: Path) -> None:
+        table = synthetic.generate(options, seed=seed, start=start, end=end)
+        chunks = tables.read_table(table, Source(Path("synthetic")), reading)
+        rows.write(folder, chunks, "The synthetic stream", reading, Notes())
+
+    return _cached(
+        [synthetic.VERSION, asdict(options), seed, start.isoformat(), end.isoformat()], reading, build
+    )
+
+
+def _cached(content: object, reading: Reading, build: Callable[[Path], None]) -> Path:
+    folder = cached("rows", [CACHE_FORMAT, __version__, content, asdict(reading)], build)
+    pa.default_memory_pool().release_unused()
+    return folder
