@@ -24,6 +24,7 @@ _HOMES = {
         "Unbounded",
     ),
     "cfl.continual.regularizer": ("ModelRegularizer", "Regularizer"),
+    "cfl.attribution.callback": ("ForgettingAttribution",),
     "cfl.federated.callback": ("Callback",),
     "cfl.data.base": ("FederatedData", "Partition", "RowIndex"),
     "cfl.data.text": ("TextData",),
@@ -34,6 +35,7 @@ __all__ = sorted(name for names in _HOMES.values() for name in names)
 if TYPE_CHECKING:
     from cfl.api import fit as fit
     from cfl.api import inspect as inspect
+    from cfl.attribution.callback import ForgettingAttribution as ForgettingAttribution
     from cfl.continual.regularizer import ModelRegularizer as ModelRegularizer
     from cfl.continual.regularizer import Regularizer as Regularizer
     from cfl.continual.replay import Holdings as Holdings

@@ -21,11 +21,11 @@ class Disturb(cfl.Callback):
     """Calls `action` during each of the given rounds."""
 
     def __init__(self, rounds=(), action=None):
-        self.at, self.action = list(rounds), action
+        self.at, self.act = list(rounds), action
 
     def on_round_start(self, run, jobs):
         if len(run.state.rounds) + 1 in self.at:
-            self.action()
+            self.act()
 
 
 def send(number=signal.SIGTERM):
