@@ -183,7 +183,7 @@ class ForgettingAttribution(Callback):
         self._track(self._moved_buffers())
         self._tracked = self._present()
         before, after = self._weights, self._tracked.flat()
-        saved = {}
+        saved: dict[str, Tensor] = {}
         for name, integral in self._integrals.items():
             step = integral.step(before, after)
             self._series[name].add(integral.shares)

@@ -30,11 +30,12 @@ class Task:
 
     def sample(self, train: int | None, test: int | None, seed: int) -> Task:
         """The task with at most that many examples of each kind, drawn at random. None keeps all."""
-        return replace(
-            self,
-            train=sample(self.train, train, rng.key(seed, "train examples", self.name)),
-            test=sample(self.test, test, rng.key(seed, "test examples", self.name)),
-        )
+
+        def draw(examples: Examples, size: int | None, kind: str) -> Examples:
+            key = rng.key(seed, kind, self.name)
+            return examples if size is None else examples.take(sample_rows(len(examples.labels), size, key))
+
+        return replace(self, train=draw(self.train, train, "train"), test=draw(self.test, test, "test"))
 
 
 def load_tasks(scenario: Scenario, domain: Domain, root: str | None, download: bool) -> list[Task]:
@@ -63,11 +64,9 @@ def check_scenario(scenario: str, domain: str) -> None:
         require(value in get_args(kind), f"The {name} must be {' or '.join(get_args(kind))}, not {value!r}.")
 
 
-def sample(examples: Examples, size: int | None, key: int) -> Examples:
-    """At most `size` examples, in their order. Under one key, a smaller sample is part of a larger one."""
-    if size is None or size >= len(examples.labels):
-        return examples
-    return examples.take(np.sort(np.random.default_rng(key).permutation(len(examples.labels))[:size]))
+def sample_rows(total: int, size: int | None, key: int) -> np.ndarray:
+    """At most `size` of `total` rows, in order. Under one key, a smaller sample is part of a larger one."""
+    return np.sort(np.random.default_rng(key).permutation(total)[:size])
 
 
 def to_batch(examples: Examples, head: int | np.ndarray) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -23,7 +24,7 @@ from cfl import rng
 from cfl.attribution.callback import ForgettingAttribution
 from cfl.attribution.integral import Shares
 from cfl.attribution.tables import Record
-from cfl.data.scenarios import Task, sample
+from cfl.data.scenarios import Task, sample_rows
 from cfl.errors import require
 from cfl.localize.config import LocalizeConfig
 from cfl.localize.training import Batches, Learner, chunks, evaluate, train
@@ -68,8 +69,8 @@ class TaskSequence(Callback):
 
     def probe(self, number: int) -> list[dict[str, Tensor]]:
         """A fixed sample of a task's test examples, as batches."""
-        task, key = self.tasks[number - 1], rng.key(self.config.seed, "probe", number)
-        return chunks(sample(task.test, self.config.attribution.probe_size, key), task.head)
+        task = self.tasks[number - 1]
+        return chunks(task.test.take(probe_rows(self.config, task, number)), task.head)
 
     def observers(self, number: int) -> list[Callback]:
         """The callbacks that watch a task being learned."""
@@ -155,3 +156,9 @@ class TaskSequence(Callback):
         self.scores, self.weights, self._step = state["scores"], state["weights"], state["step"]
         log.info(f"Continuing from a checkpoint, {self._step} steps after task {len(self.weights)} ended.")
         return state["attribution"]
+
+
+def probe_rows(config: LocalizeConfig, task: Task, number: int) -> np.ndarray:
+    """Which of a task's test examples make up its probe."""
+    key = rng.key(config.seed, "probe", number)
+    return sample_rows(len(task.test.labels), config.attribution.probe_size, key)

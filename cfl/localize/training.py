@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from cfl import rng
@@ -74,7 +74,7 @@ class Batches:
             yield {**batch, "key": rng.key(seed, "dropout", self.number, step)}
 
 
-def train(module: Learner, batches: Batches, callbacks: Sequence[Callback], accelerator: str) -> None:
+def train(module: LightningModule, batches: Batches, callbacks: Sequence[Callback], accelerator: str) -> None:
     """One Trainer run over `batches`."""
     with _quietly(), _repeatable():
         trainer = Trainer(
@@ -117,7 +117,7 @@ def _repeatable() -> Any:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hide Lightning's banners and advice, none of which a user of the command can act on."""
-    names = [name for name in logging.root.manager.loggerDict if name.startswith("lightning")]
+    names = ["lightning.pytorch", "lightning.fabric"]
     levels = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in levels:
         logger.setLevel(logging.WARNING)
