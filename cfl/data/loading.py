@@ -17,7 +17,7 @@ from cfl.data.readers.chunks import Source
 from cfl.errors import require
 from cfl.files import cached
 
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 """Raise this whenever the same input would give other cached rows or tokens."""
 
 

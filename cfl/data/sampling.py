@@ -44,7 +44,7 @@ def population(device_ids: list[str], present: np.ndarray, options: Sampling) ->
 
 
 def arrange(examples: Examples, windows: int, options: Sampling, notes: Notes) -> Examples:
-    """Tell repeats apart, shuffle time, draw validation rows, cap the test sets, and sort."""
+    """Sort, tell repeats apart, shuffle time, draw validation rows, and cap the test sets."""
     examples = _number_repeats(examples.sorted())
     if options.shuffle_time:
         slots = np.flatnonzero(examples.part != WARMUP)
@@ -61,8 +61,7 @@ def arrange(examples: Examples, windows: int, options: Sampling, notes: Notes) -
             keep[rows[options.max_test_examples :]] = False
         notes.leave_out("test rows beyond --data.max_test_examples", (~keep).sum())
         examples = examples[keep]
-    changed = options.shuffle_time or options.validation_fraction
-    return examples.sorted() if changed else examples
+    return examples[np.argsort(examples.part, kind="stable")] if options.validation_fraction else examples
 
 
 def _number_repeats(examples: Examples) -> Examples:

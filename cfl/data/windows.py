@@ -17,6 +17,8 @@ from cfl.errors import CflError, require
 
 UNUSED = -1
 DAY = SECONDS["d"]
+WARMUP_SHARE, WARMUP_ROWS = 0.05, 1_000
+"""A chosen start leaves at least this share of the rows before it, or this many."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +101,10 @@ def choose_calendar(times: np.ndarray, options: Windowing, notes: Notes) -> Cale
         if start:
             return Calendar.build(start, 0, length, options)
     calendar = Calendar.build(end, -windows, length, options)
-    how = "the windows end at the last row"
-    if (times < calendar.edges[0].timestamp()).sum() < min(len(times) / 20, 1000):
+    how, enough = "the windows end at the last row", min(len(times) * WARMUP_SHARE, WARMUP_ROWS)
+    if (times < calendar.edges[0].timestamp()).sum() < enough:
         begin = _floor(tenth, unit, options)
-        if begin.timestamp() <= times.min():
+        if (times < begin.timestamp()).sum() < enough:
             begin = Length(1, unit).after(begin)
         calendar, how = Calendar.build(begin, 0, length, options), "about a tenth of the rows come earlier"
     notes.say(f"Chose to start at {show(calendar.edges[0])}, so that {how} (--data.start).")
