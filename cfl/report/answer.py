@@ -8,9 +8,10 @@ import numpy as np
 
 from cfl.metrics.fgt import fgt_curves
 from cfl.report import devices, tables
+from cfl.report.keys import unlike
 from cfl.report.run import Run
 from cfl.report.stats import Estimate
-from cfl.report.study import Setting, Study, population, unlike
+from cfl.report.study import Setting, Study, population
 
 NAMED_LAYERS = 3
 
@@ -42,7 +43,7 @@ def cautions(study: Study) -> list[str]:
     if study.repeats:
         pairs = ", ".join(f"{twin.name} (as {run.name})" for twin, run in study.repeats[:3])
         notes.append(
-            f"Left out for repeating the setting and seeds of another: {count(len(study.repeats), 'run')}, such as {pairs}."
+            f"Left out as repeats of a setting and seed: {count(len(study.repeats), 'run')}, such as {pairs}."
         )
     return notes + (_fit_cautions(study) if study.command == "fit" else _localize_cautions(study))
 
@@ -55,7 +56,9 @@ def _fit_cautions(study: Study) -> list[str]:
             f"There is no RCP{where}: it needs a run with --federated.schedule static and the same data, "
             "tokeniser, test masks and model."
         )
-    if keys := sorted({key for run, static in study.static_of.items() for key in unlike(run, static)}):
+    if keys := sorted(
+        {key for run, static in study.static_of.items() for key in unlike(run.config, static.config)}
+    ):
         notes.append(f"Some runs' RCP is against a static run that differs from them in {', '.join(keys)}.")
     if any((run.record.get("data") or {}).get("synthetic") for run in study.runs):
         notes.append("The data is synthetic.")
@@ -121,7 +124,7 @@ def _how_much(study: Study) -> str:
 
 
 def _where(study: Study) -> str:
-    parts = []
+    parts, hint = [], []
     for setting in study.by_interest():
         split, worst = tables.per_run([setting], Run.fgt_by_layer), _worst_window(setting)
         if worst is not None and len(split := split[split.probe == worst[0]]):
@@ -133,18 +136,19 @@ def _where(study: Study) -> str:
             )
             break
     else:
-        parts.append("To see which layers forgot, run with --attribution.enabled true.")
+        hint = ["To see which layers forgot, run with --attribution.enabled true."]
     for run in (run for setting in study.by_interest() for run in setting.runs.values()):
         if len(blame := devices.blame(run)) and (top := blame.iloc[0]).contribution > 0:
             parts.append(
-                f"In {run.name}, the device most to blame is {top.device_id} ({top.contribution:+.4f} of mean FgT)."
+                f"In the run {run.name}, the device most to blame is {top.device_id} "
+                f"({top.contribution:+.4f} of mean FgT)."
             )
             break
     if (tenth := study.mean(study.baseline, "fgt_worst_tenth")).n:
         parts.append(
             f"With {marked(study.baseline)}, the tenth of devices that forgot most has FgT {show(tenth)}."
         )
-    return " ".join(parts)
+    return " ".join(parts + hint)
 
 
 def _best(study: Study) -> str:
@@ -168,9 +172,9 @@ def _gap(difference: Estimate, rival: Setting) -> str:
 
 def _cost(study: Study, setting: Setting) -> str:
     stored, trained = (study.mean(setting, name).mean for name in ("stored_examples", "examples_trained"))
+    kept = f"up to {stored:,.0f}" if stored else "no"
     text = (
-        f"With {marked(setting)}, all devices together store up to {stored:,.0f} old examples, "
-        f"and train on {trained:,.0f} examples in all"
+        f"With {marked(setting)}, the devices together store {kept} old examples and train on {trained:,.0f}"
     )
     ours, theirs = (study.values(each, "examples_trained") for each in (setting, study.baseline))
     ratio = Estimate.of(ours[seeds] / theirs[seeds] for seeds in ours if theirs.get(seeds))

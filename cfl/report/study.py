@@ -7,33 +7,19 @@ Two runs are set against each other only within a population.
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cfl import files
 from cfl.metrics.fgt import fgt_curves, rcp
-from cfl.report import devices, strategies
+from cfl.report import devices, keys, strategies
 from cfl.report.run import Run
 from cfl.report.stats import Estimate, paired, seed_adjusted_means
-from cfl.runs.folder import FREE_KEYS
-
-SEEDS = ("seed", "data.seed", "warmup.seed")
-_NO_EFFECT = (*FREE_KEYS, "checkpoint.", "federated.eval_batch_size", "federated.memory_budget_mb")
-_NAMED = {
-    "replay",
-    "replay.size",
-    "replay.p",
-    "regularizer",
-    "regularizer.mu",
-    "federated.schedule",
-    "scenario",
-}
-"""The keys that a strategy's label spells out."""
 
 
 @dataclass(eq=False)
@@ -71,15 +57,16 @@ class Study:
         """Runs that are left out, each with the run of the same setting and seeds that counts."""
         settings: dict[str, Setting] = {}
         for run in runs:
-            config = _setting_keys(run)
-            setting = settings.setdefault(_text(config), Setting(config))
-            seeds = (population(run) if self.command == "fit" else (), *map(run.config.get, SEEDS))
+            config = keys.setting_keys(run.config, run.command)
+            setting = settings.setdefault(keys.as_text(config), Setting(config))
+            seeds = (population(run) if self.command == "fit" else (), *map(run.config.get, keys.SEEDS))
             if (twin := setting.runs.get(seeds)) is not None:
                 run, twin = sorted([run, twin], key=_detail)[::-1]
                 self.repeats.append((twin, run))
             setting.runs[seeds] = run
         self.settings = list(settings.values())
-        _label(self.settings)
+        for setting, label in zip(self.settings, keys.labels([s.config for s in self.settings]), strict=True):
+            setting.label = label
         self.runs = [run for setting in self.settings for run in setting.runs.values()]
 
     @cached_property
@@ -88,12 +75,11 @@ class Study:
         static = [run for run in self.runs if strategies.strategy(run.config) == strategies.STATIC]
         matches = {}
         for run in self.runs:
-            alike = [
-                s
-                for s in static
-                if (population(s), _part(s, "model")) == (population(run), _part(run, "model"))
+            alike = [other for other in static if _ground(other) == _ground(run)]
+            ranks = [
+                (len(keys.unlike(run.config, s.config)), s.config["seed"] != run.config["seed"])
+                for s in alike
             ]
-            ranks = [(len(unlike(run, s)), s.config.get("seed") != run.config.get("seed")) for s in alike]
             if alike:
                 matches[run] = alike[ranks.index(min(ranks))]
         return matches
@@ -183,48 +169,21 @@ def population(run: Run) -> tuple[Any, ...]:
     )
 
 
-def unlike(first: Run, second: Run) -> list[str]:
-    """The keys, seeds and strategy aside, in which two runs differ."""
-    keys = _varying([_setting_keys(first), _setting_keys(second)])
-    return [key for key in keys if key not in _NAMED and not key.startswith(("replay.", "regularizer."))]
+def population_tag(run: Run) -> str:
+    return files.fingerprint(population(run))[:8]
 
 
 def _is_another_draw(members: Sequence[Run], group: Sequence[Run]) -> bool:
     """Whether a new population comes from the group's data config and model, under a new `data.seed`."""
 
     def recipes(runs: Iterable[Run]) -> set[str]:
-        return {_text([_part(run, "data"), run.config.get("model.name"), run.losses.shape]) for run in runs}
+        return {
+            keys.as_text([keys.part(run.config, "data"), run.config.get("model.name"), run.losses.shape])
+            for run in runs
+        }
 
     seeds = [{run.config.get("data.seed") for run in runs} for runs in (members, group)]
     return bool(recipes(members) & recipes(group)) and not seeds[0] & seeds[1]
-
-
-def _setting_keys(run: Run) -> dict[str, Any]:
-    ignored = _NO_EFFECT
-    if run.command == "fit":  # its data is the study's, and watching does not change training
-        ignored += ("data.", "attribution.")
-    if strategies.strategy(run.config) == strategies.STATIC:
-        ignored += ("replay", "regularizer")
-    return {
-        key: value for key, value in run.config.items() if key not in SEEDS and not key.startswith(ignored)
-    }
-
-
-def _label(settings: Sequence[Setting]) -> None:
-    """Name each setting by its strategy, and by the other keys that vary."""
-    configs = [setting.config for setting in settings]
-    keys = [key for key in _varying(configs, where_set=True) if key not in _NAMED]
-    last_parts = [key.rpartition(".")[2] for key in keys]
-    names = {
-        key: part if last_parts.count(part) == 1 else key for key, part in zip(keys, last_parts, strict=True)
-    }
-    for setting in settings:
-        extras = [f"{names[key]}={setting.config[key]}" for key in keys if key in setting.config]
-        setting.label = ", ".join([strategies.label(setting.config), *extras])
-    labels = [setting.label for setting in settings]
-    for i, setting in enumerate(settings):
-        if labels.count(labels[i]) > 1:
-            setting.label += f" ({labels[: i + 1].count(labels[i])})"
 
 
 def _title(studies: Sequence[Study]) -> None:
@@ -232,23 +191,19 @@ def _title(studies: Sequence[Study]) -> None:
     if len(studies) < 2:
         return
     firsts = [study.runs[0] for study in studies]
-    recipes = [{**_part(run, "data"), "model.name": run.config.get("model.name")} for run in firsts]
-    keys = _varying(recipes, where_set=True)
+    recipes = [
+        {**keys.part(run.config, "data"), "model.name": run.config.get("model.name")} for run in firsts
+    ]
+    varying = keys.varying(recipes, where_set=True)
     for number, (study, run, recipe) in enumerate(zip(studies, firsts, recipes, strict=True), 1):
-        facts = [f"{key}={recipe[key]}" for key in keys if key in recipe]
+        facts = [f"{key}={recipe[key]}" for key in varying if key in recipe]
         if recipes.count(recipe) > 1:
-            facts.append(f"fingerprint {str(population(run)[0])[:8]}")
+            facts.append(f"population {population_tag(run)}")
         study.title = f"Data {number}: {', '.join(facts)}"
 
 
-def _varying(configs: Sequence[Mapping[str, Any]], where_set: bool = False) -> list[str]:
-    """The keys whose values differ. With `where_set`, a key's absence is no difference."""
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [key for key in keys if len({_text(c.get(key)) for c in configs if key in c or not where_set}) > 1]
-
-
-def _part(run: Run, name: str) -> dict[str, Any]:
-    return {k: v for k, v in run.config.items() if k.partition(".")[0] == name and k not in SEEDS}
+def _ground(run: Run) -> tuple[Any, ...]:
+    return population(run), keys.part(run.config, "model")
 
 
 def _detail(run: Run) -> int:
@@ -260,7 +215,3 @@ def _localize(run: Run) -> dict[str, float]:
     accuracy = run.table("accuracy", "checkpoint", "task", "accuracy")
     final = accuracy[accuracy.checkpoint == accuracy.checkpoint.max()]
     return {key: run.number(key) for key in keys} | {"final_accuracy": 100 * Estimate.of(final.accuracy).mean}
-
-
-def _text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)

@@ -12,7 +12,7 @@ import pandas as pd
 from cfl.report import devices
 from cfl.report.run import Run
 from cfl.report.stats import Estimate
-from cfl.report.study import Setting, Study, population
+from cfl.report.study import Setting, Study, population_tag
 
 COMPARED = {
     "fit": ("fgt_pooled", "fgt_mean", "fgt_window_1", "final_loss"),
@@ -64,7 +64,7 @@ def runs_table(study: Study) -> pd.DataFrame:
     for setting in study.settings:
         for run in setting.runs.values():
             row = {"setting": setting.label, "run": run.name, "seed": run.config.get("seed")}
-            row |= {"population": str(population(run)[0])[:8], **study.measures[run]}
+            row |= {"population": population_tag(run), **study.measures[run]}
             if study.command == "fit":
                 static = study.static_of.get(run)
                 row |= {"unstable": bool(run.summary.get("unstable")), "static_run": static and static.name}

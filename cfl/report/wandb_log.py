@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cfl import files
 from cfl.config import flatten, to_dict
 from cfl.config.schema import WandbConfig
 from cfl.federated.callback import Callback, Round
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import strategies
+from cfl.report import keys, strategies
 from cfl.report.wandb_session import Session
 from cfl.runs.folder import RunFolder
 
@@ -90,9 +91,9 @@ class WandbLogger(Callback):
 def log_localize_run(folder: Path, config: WandbConfig) -> None:
     """Log a finished `localize` run from its folder. Calling it again doubles nothing."""
     run_folder = RunFolder(folder)
-    session = Session(config, run_folder.path)
     if config.mode == "disabled":
         return
+    session = Session(config, run_folder.path)
     try:
         with session.guarded():
             from cfl.report.run import Run
@@ -118,7 +119,8 @@ def log_localize_run(folder: Path, config: WandbConfig) -> None:
 def _start(session: Session, folder: RunFolder, command: str, config: dict[str, Any]) -> None:
     """Beside the config go the keys that a sweep is filtered and grouped by."""
     flat, record = flatten(config), folder.record()
-    filters = {"strategy": strategies.strategy(flat), "label": strategies.label(flat)}
+    tag = files.fingerprint(keys.as_text([keys.setting_keys(flat, command), keys.part(flat, "data")]))[:4]
+    filters = {"strategy": strategies.strategy(flat), "setting": f"{strategies.label(flat)} #{tag}"}
     sizes = {"buffer_size": strategies.buffer_size(flat)} if command == "fit" else {}
     facts = {**filters, **sizes, "data_fingerprint": record["data_fingerprint"]}
     settings = {key: value for key, value in config.items() if key not in ("wandb", "out_dir")}

@@ -7,7 +7,7 @@ import os
 import shlex
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ class Session:
         self.run: Any = None
         self.next_step = 0
         self._failed = False
+        without_error_reports()
 
     @property
     def active(self) -> bool:
@@ -62,7 +63,7 @@ class Session:
             raise
         except Exception as error:
             if not self._failed:
-                log.warning(f"Logging to W&B has stopped ({_cause(error)}). The results are not affected.")
+                log.warning(f"Logging to W&B has stopped ({cause_of(error)}). The results are not affected.")
             self._failed = True
 
     def start(self, run_id: str, name: str, job_type: str, config: Mapping[str, Any]) -> None:
@@ -76,7 +77,8 @@ class Session:
             except Interrupted:
                 raise
             except Exception as error:
-                log.warning(f"W&B could not start online ({_cause(error)}), so it logs offline.")
+                log.warning(f"W&B could not start online ({cause_of(error)}), so it logs offline.")
+                _restart_helper()
             else:
                 self.next_step = self.run.step
                 self._drop_unsynced(run_id)
@@ -110,6 +112,8 @@ class Session:
                     run.mark_preempting()
                 run.finish(exit_code=0 if error is None else 1)
                 done.set()
+            if not done.is_set():
+                _restart_helper(run)
 
         thread = threading.Thread(target=finish, daemon=True)
         thread.start()
@@ -123,13 +127,14 @@ class Session:
         import wandb
 
         chosen = wandb.setup().settings.mode  # by WANDB_MODE, `wandb offline` or `wandb disabled`
-        if self.config.mode == "auto" and chosen in ("offline", "dryrun", "disabled"):
+        if chosen in ("offline", "dryrun", "disabled"):
             return "disabled" if chosen == "disabled" else "offline"
         try:
-            if wandb.login(prompt=False, verify=False):
+            callers_run = wandb.run  # beside one, `login` always says no
+            if wandb.login(prompt=False, verify=False) if callers_run is None else not callers_run.offline:
                 return "online"
         except wandb.Error as error:
-            log.warning(f"The W&B login cannot be used ({_cause(error)}), so W&B logs offline.")
+            log.warning(f"The W&B login cannot be used ({cause_of(error)}), so W&B logs offline.")
             return "offline"
         if self.config.mode == "online":
             log.warning(
@@ -166,6 +171,23 @@ class Session:
         return f"wandb sync {shlex.quote(str(self.root))}"
 
 
+def without_error_reports() -> None:
+    """W&B's client sends crash reports to its makers unless this is set."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+
+def _restart_helper(ours: Any = None) -> None:
+    """After a failure, W&B's helper process is dead or still holds the run's id. The next run starts another."""
+    import wandb
+
+    with suppress(wandb.Error, OSError, SystemExit):  # `teardown` exits if the helper's status is not 0
+        if wandb.run is None and wandb.setup().most_recent_active_run in (
+            None,
+            ours,
+        ):  # the caller's runs need it
+            wandb.teardown()
+
+
 @contextmanager
 def _staged_in(root: Path) -> Iterator[None]:
     """Stage tables beside the log, not under $HOME, so that any machine that sees the folder can sync it."""
@@ -179,5 +201,5 @@ def _staged_in(root: Path) -> Iterator[None]:
         del os.environ["WANDB_DATA_DIR"]
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -46,7 +46,7 @@ def log_report(studies: Sequence[Study], title: str, out_dir: Path, mode: Any) -
     try:
         with session.guarded():
             run_id = files.fingerprint(sorted(run.record["id"] for run in runs))[:12]
-            session.start(run_id, f"{title} summary", "report", {"runs": len(runs)})
+            session.start(run_id, f"{title} summary", "report", {"setting": "summary", "runs": len(runs)})
             if session.active:
                 _log(session, studies)
     finally:

@@ -59,7 +59,9 @@ def fgt_against_rcp(study: Study) -> Plot | None:
     axes.set(xlabel=RCP_LABEL if has_rcp else "Final pooled loss (nats)", ylabel="Pooled FgT (nats)")
     _scatter_legend(study, settings, figure)
     title = f"Pooled FgT against {'RCP' if has_rcp else 'final loss'}"
-    caption = f"The FgT paper's figure 1. Lower left is better. Colour is buffer size, and shape is strategy. {INTERVALS}"
+    caption = (
+        f"The FgT paper's figure 1. Lower left is better. Colour is buffer size, shape strategy. {INTERVALS}"
+    )
     return Plot("fgt_against_rcp", title, caption, figure)
 
 
@@ -175,7 +177,7 @@ def _look(study: Study, settings: Sequence[Setting], setting: Setting) -> dict:
         _size_colour(study, setting.size),
         style.marker(_variants(settings).index(setting.variant)),
     )
-    face = "white" if setting.unstable else colour
+    face = "none" if setting.unstable else colour
     return {"color": colour, "marker": shape, "markerfacecolor": face, "markersize": 7, "linestyle": "none"}
 
 

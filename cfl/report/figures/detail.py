@@ -78,7 +78,7 @@ def curves(study: Study) -> Plot | None:
 def fgt_by_layer(study: Study) -> Plot | None:
     if not (found := _with_rows(study, Run.fgt_by_layer)):
         return None
-    figure = _layer_maps(found, "probe", "Test window", "Share of the probe's FgT (nats)")
+    figure = _layer_maps(found, "probe", "Test window", "Share of FgT (nats)")
     residual = max(table.residual.abs().max() for table in found.values())
     caption = (
         "Each window's FgT on its probe, a sample of its test set, split by layer. Red raised the loss, and blue "
@@ -90,9 +90,7 @@ def fgt_by_layer(study: Study) -> Plot | None:
 def layers_over_time(study: Study) -> Plot | None:
     if not (found := _with_rows(study, lambda run: run.layers_over_time().query("probe < trained_on"))):
         return None
-    figure = _layer_maps(
-        found, "trained_on", "Window being learned", "Change in earlier windows' loss (nats)"
-    )
+    figure = _layer_maps(found, "trained_on", "Window being learned", "Change in loss (nats)")
     caption = (
         "How learning each window changed the earlier windows' probe loss, on average, through each layer."
     )
@@ -149,7 +147,7 @@ def device_spread(study: Study) -> Plot | None:
 def buffer_ages(study: Study) -> Plot | None:
     if not (found := _with_rows(study, tables.buffer_ages)):
         return None
-    figure, axes = panels(len(found), 3.3 if len(found) == 1 else 2.6)
+    figure, axes = panels(len(found), 3.3 if len(found) == 1 else 2.6, sharey=True)
     colours = _ordered(figure, axes, max(table.age.max() for table in found.values()), "Age (windows)")
     for panel, (setting, table) in zip(axes, found.items(), strict=True):
         held = table.pivot_table("examples", "window", "age", "sum", fill_value=0) / len(setting.runs)

@@ -5,8 +5,8 @@ The bar charts follow figures 2 and 3 of Wiewel and Yang, "Localizing Catastroph
 
 from __future__ import annotations
 
-import numpy as np
-from matplotlib.patches import Patch
+import itertools
+
 from matplotlib.ticker import MaxNLocator
 
 from cfl.report import tables
@@ -16,27 +16,26 @@ from cfl.report.study import Study
 
 HEADLINE = "probe == 1 and trained_on == 2"
 SHOWN_SETTINGS = 6
-HATCHES = ("", "///", "...", "xxx")
 MEANS = "Means over seeds, with standard deviations as in the paper."
 
 
 def sums(study: Study) -> Plot | None:
-    caption = f"The localisation paper's figure 2: each tensor's share of task 1's change in loss during task 2. {MEANS}"
-    return _bars(study, "contribution", "Summed share (nats)", "Forgetting by layer", caption)
+    caption = (
+        "The localisation paper's figure 2: each tensor's share of task 1's change in loss during task 2."
+    )
+    return _bars(study, "contribution", "Sum (nats)", "Forgetting by layer", f"{caption} {MEANS}")
 
 
 def per_element(study: Study) -> Plot | None:
     caption = f"The localisation paper's figure 3, read as a mean over each tensor's elements. {MEANS}"
-    return _bars(study, "per_element", "Share per element (nats)", "Forgetting per element", caption)
+    return _bars(study, "per_element", "Per element (nats)", "Forgetting per element", caption)
 
 
 def per_unit(study: Study) -> Plot | None:
     caption = (
         f"The localisation paper's figure 3, read as a mean over each layer's neurons or filters. {MEANS}"
     )
-    return _bars(
-        study, "per_unit", "Share per neuron or filter (nats)", "Forgetting per neuron or filter", caption
-    )
+    return _bars(study, "per_unit", "Per neuron or filter (nats)", "Forgetting per neuron or filter", caption)
 
 
 def _bars(study: Study, column: str, label: str, title: str, caption: str) -> Plot | None:
@@ -50,26 +49,22 @@ def _bars(study: Study, column: str, label: str, title: str, caption: str) -> Pl
     parts = table.parameter.str.rpartition(".")
     table = table.assign(layer=parts[0], kind=parts[2])
     layers, kinds = list(table.layer.unique()), list(table.kind.unique())
-    figure, axes = panels(len(kinds), 3.3)
-    looks = [
-        {"facecolor": style.colour(i), "hatch": HATCHES[i % 4], "edgecolor": "white"}
-        for i in range(len(settings))
-    ]
-    width = 0.8 / len(settings)
-    for panel, kind in zip(axes, kinds, strict=True):
-        for i, setting in enumerate(settings):
-            rows = (
-                table[(table.setting == setting.label) & (table.kind == kind)]
-                .set_index("layer")
-                .reindex(layers)
-            )
-            x = np.arange(len(layers)) - 0.4 + (i + 0.5) * width
-            panel.bar(x, rows[column], width, **looks[i])
-            panel.errorbar(x, rows[column], rows[f"{column}_sd"], fmt="none", color=INK, elinewidth=0.8)
-        panel.set_xticks(range(len(layers)), layers)
-        panel.set(title={"weight": "Weights", "bias": "Biases"}.get(kind, kind), xlabel="Layer", ylabel=label)
+    figure, axes = panels(len(kinds) * len(settings), 2.0, columns=len(kinds))
+    for panel, ((i, setting), kind) in zip(axes, itertools.product(enumerate(settings), kinds), strict=True):
+        rows = (
+            table[(table.setting == setting.label) & (table.kind == kind)].set_index("layer").reindex(layers)
+        )
+        places, kind_name = range(len(layers)), {"weight": "weights", "bias": "biases"}.get(kind, kind)
+        panel.bar(places, rows[column], 0.65, color=style.colour(i))
+        panel.errorbar(places, rows[column], rows[f"{column}_sd"], fmt="none", color=INK, elinewidth=0.9)
+        panel.set_xticks(places, layers)
+        panel.set_title(style.wrapped(f"{setting.label}: {kind_name}"))
+        panel.ticklabel_format(axis="y", style="plain")
         zero_line(panel)
-    legend(figure, [Patch(**look) for look in looks], [setting.label for setting in settings])
+    for panel in axes[:: len(kinds)]:
+        panel.set_ylabel(label)
+    for panel in axes[-len(kinds) :]:
+        panel.set_xlabel("Layer")
     name = "localize_sum" if column == "contribution" else f"localize_{column}"
     return Plot(name, title, f"{caption} The panels have their own scales.", figure)
 

@@ -41,6 +41,8 @@ STYLE = {
     "text.parse_math": False,  # a $ in a device id is text
     "text.usetex": False,
     "pdf.fonttype": 42,
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.07,
 }
 
 

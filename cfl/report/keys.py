@@ -1,0 +1,77 @@
+"""Which config keys make a setting, and how to name settings by the keys that set them apart."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cfl.report import strategies
+from cfl.runs.folder import FREE_KEYS
+
+Config = Mapping[str, Any]
+"""With dotted keys."""
+
+SEEDS = ("seed", "data.seed", "warmup.seed")
+_NO_EFFECT = (*FREE_KEYS, "checkpoint.", "federated.eval_batch_size", "federated.memory_budget_mb")
+_IN_LABEL = (
+    "replay",
+    "replay.size",
+    "replay.p",
+    "regularizer",
+    "regularizer.mu",
+    "federated.schedule",
+    "scenario",
+)
+
+
+def setting_keys(config: Config, command: str) -> dict[str, Any]:
+    """The keys that repeats of a run share. A `fit` run's data is told by its fingerprints instead."""
+    ignored = _NO_EFFECT
+    if command == "fit":
+        ignored += ("data.", "attribution.")
+    else:
+        ignored += ("data.root", "data.download", "attribution.save_steps")
+    if strategies.strategy(config) == strategies.STATIC:
+        ignored += ("replay", "regularizer")
+    return {key: value for key, value in config.items() if key not in SEEDS and not key.startswith(ignored)}
+
+
+def part(config: Config, name: str) -> dict[str, Any]:
+    """One group of keys, such as `data`, without its seed."""
+    return {key: value for key, value in config.items() if key.partition(".")[0] == name and key not in SEEDS}
+
+
+def varying(configs: Sequence[Config], where_set: bool = False) -> list[str]:
+    """The keys whose values differ. With `where_set`, a key's absence is no difference."""
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [
+        key for key in keys if len({as_text(c.get(key)) for c in configs if key in c or not where_set}) > 1
+    ]
+
+
+def unlike(first: Config, second: Config) -> list[str]:
+    """The keys in which two `fit` runs differ, seeds and strategy aside."""
+    keys = varying([setting_keys(first, "fit"), setting_keys(second, "fit")])
+    return [key for key in keys if key not in _IN_LABEL and not key.startswith(("replay.", "regularizer."))]
+
+
+def labels(configs: Sequence[Config]) -> list[str]:
+    """A different name for each setting: its strategy, and the other keys that vary."""
+    keys = [key for key in varying(configs, where_set=True) if key not in _IN_LABEL]
+    ends = [key.rpartition(".")[2] for key in keys]
+    names = {key: end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)}
+    plain = [
+        ", ".join(
+            [strategies.label(config), *(f"{names[key]}={config[key]}" for key in keys if key in config)]
+        )
+        for config in configs
+    ]
+    return [
+        name if plain.count(name) == 1 else f"{name} ({plain[: i + 1].count(name)})"
+        for i, name in enumerate(plain)
+    ]
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
