@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,8 @@ from cfl.data.base import ranges
 BLOCK_ROWS = 131_072
 BLOCK_BYTES = 8_000_000
 ENCODE_BYTES = 500_000
+REMEMBERED_BYTES = 16_000_000
+PIECE_LISTS = pa.large_list(pa.int32())
 
 
 def tokenize(texts: pa.ChunkedArray, backend: Tokenizer, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -23,11 +26,12 @@ def tokenize(texts: pa.ChunkedArray, backend: Tokenizer, most: int) -> tuple[np.
     No start or end piece is added, and `[MASK]` in a text is plain text.
     """
     backend.encode_special_tokens = True
-    encode = _by_word if _words_are_independent(backend) else _by_text
+    encode = _ByWord(backend) if _words_are_independent(backend) else partial(_encode, backend=backend)
     dtype = np.min_scalar_type(backend.get_vocab_size())
     pieces, counts = [np.zeros(0, dtype)], [np.zeros(0, np.int32)]
     for block in _blocks(texts, BLOCK_BYTES):
-        ids, lengths = encode(block, backend)
+        lists = encode(block)
+        ids, lengths = lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy())
         if lengths.max() > most:
             ids = ids[ranges(np.cumsum(lengths) - lengths, np.minimum(lengths, most))]
         pieces.append(ids.astype(dtype))
@@ -54,20 +58,31 @@ def _words_are_independent(backend: Tokenizer) -> bool:
     )
 
 
-def _by_text(texts: pa.Array, backend: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """Encode each distinct text once."""
+def _encode(texts: pa.Array, backend: Tokenizer) -> pa.Array:
+    """A list of ids for each text. Each distinct text is encoded once."""
     distinct = texts.dictionary_encode()
     encoded = [
         encoding.ids
         for block in _blocks(pa.chunked_array([distinct.dictionary]), ENCODE_BYTES)
         for encoding in backend.encode_batch_fast(block.to_pylist(), add_special_tokens=False)
     ]
-    lists = pa.array(encoded, pa.large_list(pa.int32())).take(distinct.indices)
-    return lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy())
+    return pa.array(encoded, PIECE_LISTS).take(distinct.indices)
 
 
-def _by_word(texts: pa.Array, backend: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """Encode each distinct word once."""
-    words = pc.split_pattern(texts, " ")
-    ids, lengths = _by_text(words.flatten(), backend)
-    return ids, np.diff(np.concatenate([[0], np.cumsum(lengths)])[words.offsets.to_numpy()])
+class _ByWord:
+    """As `_encode`, but each distinct word is encoded once, and the first words met are remembered."""
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self.backend = backend
+        self.words, self.pieces = pa.array([], pa.large_string()), pa.array([], PIECE_LISTS)
+
+    def __call__(self, texts: pa.Array) -> pa.Array:
+        split = pc.split_pattern(texts, " ")
+        met = split.flatten().dictionary_encode()
+        new = met.dictionary.filter(pc.invert(pc.is_in(met.dictionary, self.words)))
+        words = pa.concat_arrays([self.words, new])
+        pieces = pa.concat_arrays([self.pieces, _encode(new, self.backend)])
+        if words.nbytes <= REMEMBERED_BYTES:
+            self.words, self.pieces = words, pieces
+        by_word = pieces.take(pc.index_in(met.dictionary, words).take(met.indices))
+        return pa.LargeListArray.from_arrays(by_word.offsets.take(split.offsets), by_word.values)

@@ -149,6 +149,7 @@ def test_encoding_by_word_equals_encoding_whole_texts(texts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenizing, "BLOCK_ROWS", 3)
         patch.setattr(tokenizing, "BLOCK_BYTES", 30)
+        patch.setattr(tokenizing, "REMEMBERED_BYTES", 100)
         ids, lengths = tokenizing.tokenize(
             pa.chunked_array([texts[:1], texts[1:]], pa.large_string()), backend, 5
         )
