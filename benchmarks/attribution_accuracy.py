@@ -58,11 +58,13 @@ class GaussLegendre(Callback):
 
 
 class CheckedSequence(TaskSequence):
-    def __init__(self, config, tasks, folder, points):
+    def __init__(self, config, tasks, folder, points, last_checked):
         super().__init__(config, tasks, folder)
-        self.points, self.finer = points, {}
+        self.points, self.last_checked, self.finer = points, last_checked, {}
 
     def observers(self, number):
+        if not 2 <= number <= self.last_checked:
+            return super().observers(number)
         probes = {old: self.probe(old) for old in range(1, number)}
         self.finer[number] = GaussLegendre(probes, len(self.module.heads), self.points)
         return [*super().observers(number), self.finer[number]]
@@ -79,14 +81,17 @@ def measure(scenario, args):
     with folder.claimed(config):
         tasks = tasks_of(config)
         folder.begin("localize", config, fingerprint(tasks), data={"tasks": [task.name for task in tasks]})
-        run = CheckedSequence(config, tasks, folder.path, args.points)
+        run = CheckedSequence(config, tasks, folder.path, args.points, args.last_checked)
         run.run()
         write_results(folder, run)
     seconds = time.process_time() - start - sum(finer.seconds for finer in run.finer.values())
 
     table = totals_table(run.records)
     shares = np.array([record.shares.by_tensor.numpy() for record in run.records])
-    finer = np.array([run.finer[record.trained_on].shares[record.probe] for record in run.records])
+    checked = {
+        (probe, task): found for task, finer in run.finer.items() for probe, found in finer.shares.items()
+    }
+    finer = np.array([checked.get((r.probe, r.trained_on), shares[0] * np.nan) for r in run.records])
     percent = 100 / table["true_change"].abs()
     table.insert(0, "scenario", scenario)
     return table.assign(
@@ -106,6 +111,7 @@ def main():
     parser.add_argument("--scenarios", nargs="+", default=["itl", "idl", "icl"])
     parser.add_argument("--config", action="append", default=[], help="stacked on each scenario's config")
     parser.add_argument("--points", type=int, default=2, help="Gauss-Legendre points a step")
+    parser.add_argument("--last_checked", type=int, default=2, help="the last task with a finer integral")
     parser.add_argument("--out", type=Path, default=Path("docs/results/attribution_accuracy.csv"))
     args = parser.parse_args()
     tables = []

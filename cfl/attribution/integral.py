@@ -25,6 +25,8 @@ LossAndGradient = Callable[[Tensor], tuple[float, Tensor]]
 
 _CHUNK = 1 << 20  # elements widened to float64 at a time
 _CANCELLING = 0.1  # a change below this part of the tensors' absolute shares counts as near zero
+_DRIFT = 0.25  # the part of the tolerance above which the path's residual counts as drifting
+_WIDER = 3  # how much more a short step may be off while it does not add to a drift
 _ROUNDING = 4  # units in the last place of the loss that no refinement can explain
 
 
@@ -124,8 +126,9 @@ class PathIntegral:
         by_tensor = self.split(gradient, delta)
         capped = False
         if self.rule == "adaptive":
-            allowed = self._allowed(start, end, by_tensor)
-            if abs(change - float(by_tensor.sum())) > allowed:
+            strict, allowed = self._limits(start, end, by_tensor)
+            residual = change - float(by_tensor.sum())
+            if abs(residual) > (strict if self._adds_to_drift(residual, change) else allowed):
                 self._refine(before, delta, start, end, allowed, 1, gradient.zero_())
                 by_tensor = self.split(gradient, delta)
                 capped = abs(change - float(by_tensor.sum())) > allowed
@@ -163,17 +166,24 @@ class PathIntegral:
         self.shares.by_tensor = self.shares.by_tensor.cpu()
         self.loss, self._gradient = state["loss"], None
 
-    def _allowed(self, start: _Point, end: _Point, by_tensor: Tensor) -> float:
-        """The largest residual that this step may keep.
+    def _limits(self, start: _Point, end: _Point, by_tensor: Tensor) -> tuple[float, float]:
+        """The largest residual that this step may keep: if it adds to a drift, and otherwise.
 
         Over n steps, errors of either sign add up like √n, so a step may be off by 1/√n of what the whole
         path may. That spares the many short steps of a long path, and not the few long ones of a short one.
+        Most steps are far below their limit, so while errors do cancel, the limit can be wider.
         """
         change = end.loss - start.loss
-        so_far = abs(self.shares.true_change + change) / math.sqrt(self.shares.steps + 1)
-        scale = max(abs(change), so_far, _CANCELLING * float(by_tensor.abs().sum()))
+        so_far, part = abs(self.shares.true_change + change), 1 / math.sqrt(self.shares.steps + 1)
+        scale = max(abs(change), part * so_far, _CANCELLING * float(by_tensor.abs().sum()))
         rounding = _ROUNDING * torch.finfo(end.gradient.dtype).eps * max(abs(start.loss), abs(end.loss))
-        return max(self.tolerance * scale, rounding)
+        strict = max(self.tolerance * scale, rounding)
+        return strict, max(strict, self.tolerance * so_far * min(_WIDER * part, 1 / 2))
+
+    def _adds_to_drift(self, residual: float, change: float) -> bool:
+        """Whether the path's residual would grow, and have used up a good part of the tolerance."""
+        drift = _DRIFT * self.tolerance * abs(self.shares.true_change + change)
+        return abs(self.shares.residual + residual) > max(abs(self.shares.residual), drift)
 
     def _refine(
         self, before: Tensor, delta: Tensor, a: _Point, b: _Point, allowed: float, depth: int, total: Tensor
