@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,8 +16,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from cfl.attribution.probe import loss_and_gradient, observing
-from cfl.errors import require
+from cfl.attribution.probe import loss_and_gradient, observing, standard_error
+from cfl.errors import CflError, require
 from cfl.models.losses import seeded
 from cfl.weights import Weights
 
@@ -35,7 +36,8 @@ class BatchProbe:
         self.name, self.module, self.loss = name, module, loss
         with self._reading():
             self.batches = [_copy(batch) for batch in self._on_device(batches)]
-        self.count = float(self.example_losses()[1].sum())
+        self.counts = self._example_losses()[1]
+        self.count = float(self.counts.sum())
 
     def loss_and_gradient(self, weights: Weights, flat: Tensor) -> tuple[float, Tensor]:
         def terms() -> Iterator[Tensor]:
@@ -51,7 +53,16 @@ class BatchProbe:
         with self._reading():
             return loss_and_gradient(self.module, weights, flat, terms)
 
-    def example_losses(self, batches: Iterable[Any] | None = None) -> tuple[Tensor, Tensor, bool]:
+    def measure(self, test_set: Iterable[Any] | None) -> dict[str, Any]:
+        """The probe's losses by example, and its test set's mean loss, at the module's present weights."""
+        sums, counts, by_example = self._example_losses()
+        found = {"sums": sums if by_example else None, "counts": counts, "full": math.nan, "population": None}
+        if test_set is not None:
+            sums, counts, _ = self._example_losses(test_set)
+            found |= {"full": float(sums.sum() / counts.sum()), "population": len(sums)}
+        return found
+
+    def _example_losses(self, batches: Iterable[Any] | None = None) -> tuple[Tensor, Tensor, bool]:
         """Loss sums and counts, of the probe or of other batches, and whether there is one per example."""
         with self._reading(), observing(self.module, self.module.device), torch.no_grad():
             source = self.batches if batches is None else self._on_device(batches)
@@ -72,12 +83,11 @@ class BatchProbe:
         output = module.loss(batch) if self.loss is None else self.loss(module, batch)
         if isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], Tensor):
             return output[0].double(), torch.as_tensor(output[1]).expand(output[0].shape).double()
-        require(
-            isinstance(output, Tensor),
-            f"The loss of {self.name} is a {type(output).__name__}. Return a tensor of each example's loss, "
-            "the batch's mean loss, or a pair of each example's loss sum and count.",
-        )
-        assert isinstance(output, Tensor)
+        if not isinstance(output, Tensor):
+            raise CflError(
+                f"The loss of {self.name} is a {type(output).__name__}. Return a tensor of each example's loss, "
+                "the batch's mean loss, or a pair of each example's loss sum and count."
+            )
         if output.dim() == 0:
             size = extract_batch_size(batch)
             return output.double() * size, torch.tensor(float(size), dtype=torch.float64)
@@ -99,6 +109,14 @@ class BatchProbe:
             np.random.seed(0)
             with seeded(0, self.module.device):
                 yield
+
+
+def noise(start: Mapping[str, Any], end: Mapping[str, Any]) -> tuple[float, float]:
+    """A probe's standard error and its test set's change in loss, between two results of `measure`."""
+    error = math.nan
+    if start["sums"] is not None:
+        error = standard_error(start["sums"].cpu(), end["sums"].cpu(), end["counts"].cpu(), end["population"])
+    return error, end["full"] - start["full"]
 
 
 def as_probes(probes: Mapping[Any, Iterable[Any]] | Iterable[Any]) -> dict[Any, Iterable[Any]]:

@@ -21,9 +21,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor
 
 from cfl.attribution import tables
-from cfl.attribution.batches import BatchProbe, Loss, as_probes
+from cfl.attribution.batches import BatchProbe, Loss, as_probes, noise
 from cfl.attribution.integral import PathIntegral, Rule, check_rule
-from cfl.attribution.probe import standard_error
 from cfl.attribution.series import Series
 from cfl.attribution.tracked import TrackedWeights, check_trackable, float_buffers, trainable
 from cfl.errors import require
@@ -113,10 +112,12 @@ class ForgettingAttribution(Callback):
     def records(self, trained_on: int = 0) -> list[tables.Record]:
         """The results as `cfl.attribution.tables` takes them."""
         require(self._shapes, "There are no results yet. Pass the callback to a Trainer, and call fit().")
-        return [
-            tables.Record(name, trained_on, i.shares, *self._noise(name), self._series[name].until(i.shares))
-            for name, i in self._integrals.items()
-        ]
+        records = []
+        for name, integral in self._integrals.items():
+            error, full = noise(self._start[name], self._end[name]) if self._end else (math.nan, math.nan)
+            series = self._series[name].until(integral.shares)
+            records.append(tables.Record(name, trained_on, integral.shares, error, full, series))
+        return records
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require(
@@ -127,17 +128,19 @@ class ForgettingAttribution(Callback):
         self._module, self._global_step = pl_module, trainer.global_step
         for name, batches in self._batches.items():
             self._probes[name] = BatchProbe(f"probe {name!r}", pl_module, batches, self._loss)
+        self._weights = self._weights.to(pl_module.device)
         if not self._shapes:
             self._unmoved_buffers = float_buffers(pl_module)
-            self._start = {name: self._measure(name) for name in self._probes}
-        elif not self._restored and self._has_moved():
+            self._start = self._measure()
+        elif self._restored:
+            self._refuse_other_probes()
+        elif self._has_moved():
             warnings.warn(
                 "The weights changed since this callback last saw them, and the change will be attributed "
                 "as one straight step. For a new run, make a new callback.",
                 stacklevel=1,
             )
         self._restored = False
-        self._weights = self._weights.to(pl_module.device)
         self._track(trainable(pl_module))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
@@ -151,7 +154,7 @@ class ForgettingAttribution(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_moved():
             self._step(trainer)
-        self._end = {name: self._measure(name) for name in self._probes}
+        self._end = self._measure()
 
     @property
     def state_key(self) -> str:
@@ -229,21 +232,19 @@ class ForgettingAttribution(Callback):
     def _gradient(self, name: Any, flat: Tensor) -> tuple[float, Tensor]:
         return self._probes[name].loss_and_gradient(self._tracked, flat)
 
-    def _measure(self, name: Any) -> dict[str, Any]:
-        """The probe's losses by example, and its test set's mean loss, at the present weights."""
-        sums, counts, by_example = self._probes[name].example_losses()
-        found = {"sums": sums if by_example else None, "counts": counts, "full": math.nan, "population": None}
-        if name in self._test_sets:
-            sums, counts, _ = self._probes[name].example_losses(self._test_sets[name])
-            found |= {"full": float(sums.sum() / counts.sum()), "population": len(sums)}
-        return found
+    def _measure(self) -> dict[Any, dict[str, Any]]:
+        return {name: probe.measure(self._test_sets.get(name)) for name, probe in self._probes.items()}
 
-    def _noise(self, name: Any) -> tuple[float, float]:
-        """The probe's standard error and its test set's change, both known once training has ended."""
-        if name not in self._end:
-            return math.nan, math.nan
-        start, end = self._start[name], self._end[name]
-        if start["sums"] is None:
-            return math.nan, end["full"] - start["full"]
-        error = standard_error(start["sums"].cpu(), end["sums"].cpu(), end["counts"].cpu(), end["population"])
-        return error, end["full"] - start["full"]
+    def _refuse_other_probes(self) -> None:
+        """The rest of a path must be measured as its restored part was."""
+        for name, probe in self._probes.items():
+            saved, (loss, _) = (
+                self._integrals[name].loss,
+                probe.loss_and_gradient(self._present(), self._weights),
+            )
+            require(
+                torch.equal(probe.counts, self._start[name]["counts"].cpu())
+                and (saved is None or math.isclose(loss, saved, rel_tol=1e-3, abs_tol=1e-5)),
+                f"Probe {name!r} is not the one in the checkpoint: its loss there was {saved}, and is {loss} now. "
+                "Give the same examples and loss, or give the probe a new name to start it afresh.",
+            )

@@ -25,8 +25,6 @@ LossAndGradient = Callable[[Tensor], tuple[float, Tensor]]
 
 _CHUNK = 1 << 20  # elements widened to float64 at a time
 _CANCELLING = 0.1  # a change below this part of the tensors' absolute shares counts as near zero
-_DRIFT = 0.25  # the part of the tolerance above which the path's residual counts as drifting
-_WIDER = 3  # how much more a short step may be off while it does not add to a drift
 _ROUNDING = 4  # units in the last place of the loss that no refinement can explain
 
 
@@ -126,9 +124,8 @@ class PathIntegral:
         by_tensor = self.split(gradient, delta)
         capped = False
         if self.rule == "adaptive":
-            strict, allowed = self._limits(start, end, by_tensor)
-            residual = change - float(by_tensor.sum())
-            if abs(residual) > (strict if self._adds_to_drift(residual, change) else allowed):
+            limit, allowed = self._limits(start, end, by_tensor)
+            if abs(change - float(by_tensor.sum())) > limit:
                 self._refine(before, delta, start, end, allowed, 1, gradient.zero_())
                 by_tensor = self.split(gradient, delta)
                 capped = abs(change - float(by_tensor.sum())) > allowed
@@ -167,23 +164,24 @@ class PathIntegral:
         self.loss, self._gradient = state["loss"], None
 
     def _limits(self, start: _Point, end: _Point, by_tensor: Tensor) -> tuple[float, float]:
-        """The largest residual that this step may keep: if it adds to a drift, and otherwise.
+        """The residual above which this step is refined, and the one that refinement has to reach.
 
-        Over n steps, errors of either sign add up like √n, so a step may be off by 1/√n of what the whole
-        path may. That spares the many short steps of a long path, and not the few long ones of a short one.
-        Most steps are far below their limit, so while errors do cancel, the limit can be wider.
+        A step may always be off by the tolerance times its own change. Over n steps, errors of either sign
+        add up like √n, so it may also be off by about 1/√n of what the whole path may. That spares the many
+        short steps of a long path. If the errors add up after all, that allowance shrinks and then goes.
         """
-        change = end.loss - start.loss
-        so_far, part = abs(self.shares.true_change + change), 1 / math.sqrt(self.shares.steps + 1)
-        scale = max(abs(change), part * so_far, _CANCELLING * float(by_tensor.abs().sum()))
+        change, path = end.loss - start.loss, self.shares
         rounding = _ROUNDING * torch.finfo(end.gradient.dtype).eps * max(abs(start.loss), abs(end.loss))
-        strict = max(self.tolerance * scale, rounding)
-        return strict, max(strict, self.tolerance * so_far * min(_WIDER * part, 1 / 2))
+        own = max(self.tolerance * _scale(change, by_tensor), rounding)
+        budget = self.tolerance * _scale(path.true_change + change, path.by_tensor + by_tensor)
+        part = 1 / math.sqrt(path.steps + 1)
+        narrow = max(own, part * budget)
+        wide = max(narrow, min(3 * part, 1 / 2) * budget)
 
-    def _adds_to_drift(self, residual: float, change: float) -> bool:
-        """Whether the path's residual would grow, and have used up a good part of the tolerance."""
-        drift = _DRIFT * self.tolerance * abs(self.shares.true_change + change)
-        return abs(self.shares.residual + residual) > max(abs(self.shares.residual), drift)
+        spent = abs(path.residual + change - float(by_tensor.sum()))
+        if spent <= max(abs(path.residual), budget / 4):
+            return wide, wide
+        return narrow if spent <= budget * 3 / 4 else own, wide
 
     def _refine(
         self, before: Tensor, delta: Tensor, a: _Point, b: _Point, allowed: float, depth: int, total: Tensor
@@ -224,6 +222,11 @@ class PathIntegral:
             if shares.by_element is None:
                 shares.by_element = torch.zeros_like(step.delta, dtype=torch.float64)
             shares.by_element = shares.by_element.to(step.delta.device).addcmul_(step.gradient, step.delta)
+
+
+def _scale(change: float, by_tensor: Tensor) -> float:
+    """What a residual is judged against: the change, unless the tensors' shares nearly cancel."""
+    return max(abs(change), _CANCELLING * float(by_tensor.abs().sum()))
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
@@ -25,9 +24,8 @@ from cfl.attribution.callback import ForgettingAttribution
 from cfl.attribution.integral import Shares
 from cfl.attribution.tables import Record
 from cfl.data.scenarios import Task, sample_rows
-from cfl.errors import require
 from cfl.localize.config import LocalizeConfig
-from cfl.localize.training import Batches, Learner, chunks, evaluate, train
+from cfl.localize.training import Batches, Learner, accelerator_of, chunks, evaluate, train
 from cfl.runs.checkpoint import Checkpoints
 from cfl.runs.signals import StopRequest, stopped
 
@@ -39,9 +37,6 @@ class TaskSequence(Callback):
 
     def __init__(self, config: LocalizeConfig, tasks: Sequence[Task], folder: Path) -> None:
         self.config, self.tasks, self.folder = config, tasks, folder
-        has_gpu = config.accelerator != "cpu" and torch.cuda.is_available()
-        require(has_gpu or config.accelerator != "cuda", "--accelerator cuda finds no GPU. Give cpu or auto.")
-        self.accelerator = "cuda" if has_gpu else "cpu"
         self.module = Learner(config, heads=max(task.head for task in tasks) + 1)
         self.scores: list[list[dict[str, float]]] = []
         """Every task's test scores, at the start and after each task."""
@@ -97,7 +92,7 @@ class TaskSequence(Callback):
         )
         with bar as self._progress:
             try:
-                train(self.module, batches, [*self.observers(number), self], self.accelerator)
+                train(self.module, batches, [*self.observers(number), self], accelerator_of(self.config))
             except SIGTERMException:  # it came while Lightning was starting up
                 raise stopped(signal.SIGTERM, "without a new checkpoint") from None
         if self._attribution is not None:

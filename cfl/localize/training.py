@@ -32,7 +32,8 @@ class Learner(CNN):
     def __init__(self, config: LocalizeConfig, heads: int) -> None:
         with seeded(rng.key(config.seed, "weights"), torch.device("cpu")):
             super().__init__(config.dropout, heads)
-        self.adam = torch.optim.Adam(self.parameters(), lr=config.lr, fused=True)
+        # On a GPU, fused Adam wants its step counts there, and Lightning leaves restored ones on the CPU.
+        self.adam = torch.optim.Adam(self.parameters(), lr=config.lr, fused=accelerator_of(config) == "cpu")
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         with seeded(batch["key"], self.device):
@@ -72,6 +73,12 @@ class Batches:
                 order = rng.generator(seed, "order", self.number, epoch).permutation(len(train.labels))
             batch = to_batch(train.take(order[index * size : (index + 1) * size]), self.task.head)
             yield {**batch, "key": rng.key(seed, "dropout", self.number, step)}
+
+
+def accelerator_of(config: LocalizeConfig) -> str:
+    has_gpu = config.accelerator != "cpu" and torch.cuda.is_available()
+    require(has_gpu or config.accelerator != "cuda", "--accelerator cuda finds no GPU. Give cpu or auto.")
+    return "cuda" if has_gpu else "cpu"
 
 
 def train(module: LightningModule, batches: Batches, callbacks: Sequence[Callback], accelerator: str) -> None:

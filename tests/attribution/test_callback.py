@@ -1,7 +1,11 @@
 import gc
 import itertools
 import math
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -232,6 +236,27 @@ def test_it_survives_a_trainer_checkpoint_bit_for_bit(tmp_path, kind, epoch):
     fit(kind(norm=True), resumed, shuffle=False, ckpt_path=path)
     for table in ("totals", "by_tensor", "by_unit", "series"):
         assert_frame_equal(getattr(resumed, table)(), getattr(whole, table)(), check_exact=True)
+
+
+@pytest.mark.parametrize("other", [OTHER, (OLD[0][:5], OLD[1][:5])])
+def test_a_checkpoint_of_another_probe_is_refused(tmp_path, other):
+    fit(Net(), ForgettingAttribution([OLD], example_losses), ModelCheckpoint(tmp_path, "saved"), max_epochs=1)
+    with pytest.raises(CflError, match="not the one in the checkpoint"):
+        fit(Net(), ForgettingAttribution([other], example_losses), ckpt_path=tmp_path / "saved.ckpt")
+
+
+@pytest.mark.slow
+def test_under_ddp_it_explains_the_true_change_and_leaves_training_alone(tmp_path):
+    (tmp_path / "ddp.py").write_text(
+        """from tests.attribution.test_callback import *
+attribution, options = ForgettingAttribution([OLD], example_losses), {"devices": 2, "strategy": "ddp"}
+watched, alone = fit(Net(0.3, True), attribution, **options), fit(Net(0.3, True), **options)
+torch.testing.assert_close(watched.state_dict(), alone.state_dict(), rtol=0, atol=0)
+change = losses_of(alone, OLD).mean() - losses_of(Net(norm=True), OLD).mean()
+assert attribution.totals()["attributed"].item() == pytest.approx(change.item(), rel=0.01)"""
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "ddp.py"], cwd=tmp_path, env=environment, check=True, timeout=300)
 
 
 def test_a_second_fit_continues_the_path_and_another_module_gets_a_warning():

@@ -101,6 +101,15 @@ def test_a_jump_hits_the_cap_and_stays_in_the_residual():
     assert (found.attributed, found.residual, found.capped_steps) == (pytest.approx(1), pytest.approx(1), 1)
 
 
+def test_a_bias_too_small_for_any_one_step_does_not_add_up():
+    def ripple(w):  # its slope is 1.015 at whole numbers, and 1 on average
+        return (w + 0.015 * torch.sin(2 * math.pi * w) / (2 * math.pi)).sum()
+
+    path = torch.arange(201.0)[:, None]
+    assert follow(ripple, path, rule="trapezoid").residual == pytest.approx(-0.015 * 200)
+    assert abs(follow(ripple, path).residual) < 0.01 * 200
+
+
 def test_rounding_in_the_loss_is_not_refined():
     integral = PathIntegral(differentiated(lambda w: 10 + w.sum()), {"w": 1})
     assert integral.step(torch.zeros(1), torch.full((1,), 1e-7)).gradients == 2
