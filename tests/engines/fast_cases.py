@@ -1,5 +1,7 @@
 """Small random models, text and cohorts for holding the fast engine to the reference."""
 
+from unittest import mock
+
 import numpy as np
 import torch
 import transformers
@@ -7,6 +9,7 @@ import transformers
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches, TokenTable
 from cfl.engines.base import DeviceJob, Step
+from cfl.engines.fast import hardware
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.reference import ReferenceEngine
 from cfl.models.masked_lm import MaskedLM
@@ -65,6 +68,11 @@ def cohort(sizes=(1, 9, 4, 2, 14, 1, 5, 3), batch=4, epochs=1, seed=0, rows=60):
 
 def engines(module, data, training, **options):
     return FastEngine(module, data, training, **options), ReferenceEngine(module, data, training)
+
+
+def launch_cost(flops):
+    """With free launches every product is a loop; with dear ones it is batched, as on a GPU."""
+    return mock.patch.object(hardware, "launch_flops", lambda device: flops)
 
 
 def noise(like, *shape, seed=1):

@@ -1,5 +1,6 @@
 """The fast engine computes what the reference engine does."""
 
+import re
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,6 @@ from hypothesis import strategies as st
 
 from cfl.continual.regularizer import ModelRegularizer
 from cfl.engines.base import DeviceJob, LocalTraining
-from cfl.engines.fast import hardware
 from cfl.engines.fast.engine import FastEngine
 from tests.engines.fast_cases import (
     KINDS,
@@ -19,6 +19,7 @@ from tests.engines.fast_cases import (
     cohort,
     distance,
     engines,
+    launch_cost,
     model,
     near_anchor,
     noise,
@@ -26,11 +27,6 @@ from tests.engines.fast_cases import (
 
 FULL = LocalTraining(0.1, clip_norm=2.0, regularizer=ModelRegularizer(0.5))
 LOOPED, BATCHED = 0.0, 1e18
-
-
-def launch_cost(flops):
-    """With free launches every product is a loop; with dear ones it is batched, as on a GPU."""
-    return mock.patch.object(hardware, "launch_flops", lambda device: flops)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -60,15 +56,16 @@ def test_random_shapes(kind, shape, vocab, longest, sizes, batch, epochs, clip, 
 
 
 @pytest.mark.parametrize("launch", [LOOPED, BATCHED])
+@pytest.mark.parametrize("training", [FULL, LocalTraining(0.1, clip_norm=2.0)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_tensor_gets_its_update(kind, launch):
+def test_every_tensor_gets_its_update(kind, training, launch):
     """One norm over all weights would hide a fault in a small tensor."""
-    fast, reference = engines(model(kind, size=16, inner=64), Text(), FULL)
+    fast, reference = engines(model(kind, size=16, inner=64), Text(), training)
     jobs, anchor = cohort(), near_anchor(fast)
     with launch_cost(launch):
         actual = fast.weights.views(fast.train(jobs, anchor).delta)
     for name, expected in fast.weights.views(reference.train(jobs, anchor).delta).items():
-        assert distance(actual[name], expected) < 1e-9, name
+        assert (actual[name] - expected).norm() < 1e-9 * expected.norm() + 1e-12, name
 
 
 def test_float32_is_as_close_to_float64_as_its_precision_allows():
@@ -85,12 +82,13 @@ def test_the_regulariser_has_no_pull_at_the_anchor_or_without_one():
         assert_same_update(fast.train(cohort(), anchor), reference.train(cohort(), anchor))
 
 
-@pytest.mark.parametrize("frozen", ["embeddings", "bias", "layer.0", "weight"])
-def test_frozen_parameters(frozen):
-    module = model()
+@pytest.mark.parametrize("training", [FULL, LocalTraining(0.1, clip_norm=2.0)])
+@pytest.mark.parametrize("frozen", ["embeddings", "bias", "layer.0", "weight", "^(?!.*word_embeddings)"])
+def test_frozen_parameters(frozen, training):
+    module = model(size=32)
     for name, parameter in module.named_parameters():
-        parameter.requires_grad_(frozen not in name)
-    fast, reference = engines(module, Text(), FULL)
+        parameter.requires_grad_(not re.search(frozen, name))
+    fast, reference = engines(module, Text(), training)
     anchor = near_anchor(fast)
     assert_same_update(fast.train(cohort(), anchor), reference.train(cohort(), anchor))
 

@@ -34,7 +34,7 @@ def by_parameter(weights: Weights, flat: Tensor) -> dict[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Move:
-    """One SGD step of each device d: rates[d] · gradient + pulls[d] · offset, where offset is w − anchor."""
+    """One SGD step of each device d: rates[d] · gradient + pulls[d] · (w − anchor)."""
 
     gradients: dict[Tensor, Gradient]
     rates: Tensor
@@ -52,7 +52,7 @@ class Tally:
 
 @dataclass
 class Cohort:
-    """Trains the groups of one round."""
+    """Trains the groups of one round. A group's jobs come in falling order of their steps."""
 
     network: Network
     table: TokenTable
@@ -61,10 +61,8 @@ class Cohort:
     anchor: Tensor | None
 
     def __post_init__(self) -> None:
-        regularizer = self.training.regularizer
-        self.mu = (
-            regularizer.mu if isinstance(regularizer, ModelRegularizer) and self.anchor is not None else 0
-        )
+        regularizer = None if self.anchor is None else self.training.regularizer
+        self.mu = regularizer.mu if isinstance(regularizer, ModelRegularizer) else 0
         self.like = self.network.model.words.weight.detach()
 
     @cached_property
@@ -85,20 +83,18 @@ class Cohort:
         return tally
 
     def deltas(self, jobs: Sequence[DeviceJob]) -> Tensor:
-        """[device, weight]."""
+        """Each device's delta, unweighted, as [device, weight]."""
         return self._train(jobs, 0, self.like.new_empty(0), self.like.new_ones(len(jobs)))[0]
 
     def _train(
         self, jobs: Sequence[DeviceJob], shared: int, total: Tensor, shares: Tensor
     ) -> tuple[Tensor, Tally]:
         """Return the deltas of the private weights. Steps of the shared ones go straight into `total`."""
-        tally, totals = (
-            Tally(len(jobs), self.like, self.training.loss_scale),
-            by_parameter(self.weights, total),
-        )
+        tally = Tally(len(jobs), self.like, self.training.loss_scale)
+        totals = by_parameter(self.weights, total)
         server, words = self.server[shared:], self.network.model.words.weight
         private = _rows(server, len(jobs)).copy_(server)
-        past: dict[Tensor, list[PastStep]] = {words: []} if shared and len(server) else {}
+        past: dict[Tensor, list[PastStep]] = {words: []} if shared and len(jobs[0].steps) > 1 else {}
         for k in range(len(jobs[0].steps)):
             steps = [job.steps[k] for job in jobs if k < len(job.steps)]
             active = private[: len(steps)]

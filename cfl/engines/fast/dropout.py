@@ -16,8 +16,6 @@ from cfl import rng
 from cfl.engines.fast.segments import send
 
 RING = 2**20
-WIDEST = 2**14
-"""The widest mask: a model's width, or an example's length."""
 
 
 def token_seeds(keys: np.ndarray, rows: np.ndarray, positions: np.ndarray, device: torch.device) -> Tensor:
@@ -36,4 +34,4 @@ def masks(seeds: Tensor, site: int | Tensor, rate: float, width: int, dtype: tor
 def _ring(rate: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     kept = rng.generator("dropout ring").permutation(RING) >= round(rate * RING)
     values = kept / (1 - rate) if rate < 1 else np.zeros(RING)
-    return torch.from_numpy(np.concatenate([values, values[:WIDEST]])).to(device, dtype)
+    return torch.from_numpy(np.tile(values, 2)).to(device, dtype)

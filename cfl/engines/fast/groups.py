@@ -12,9 +12,10 @@ from cfl.engines.base import DeviceJob
 from cfl.engines.fast.architecture import Architecture
 from cfl.weights import Weights
 
-
 HISTORY_COST = 22
-"""A private vocabulary matrix costs about this many multiply-adds per element and step more than a shared one."""
+"""The multiply-adds per element and step that a private vocabulary matrix costs beyond a shared one."""
+HISTORY_STEPS = 8
+"""Corrections take launches by the square of the steps, however small those are."""
 
 
 class Planner:
@@ -49,9 +50,8 @@ class Planner:
                 shared, held = self.size, 0
             elif summed and not pulled and self._history_pays(lengths):
                 shared = self.model.words.weight.numel()
-                held -= shared - int(self._masked(np.concatenate(lengths[:-1])).sum()) * len(
-                    self.model.words.weight
-                )
+                past_rows = int(self._masked(np.concatenate(lengths[:-1])).sum())
+                held += past_rows * len(self.model.words.weight) - shared
             plans[shared].append((-len(costs), -costs[-1], number, held + max(costs)))
         for shared, plan in sorted(plans.items()):
             _, _, numbers, needs = zip(*sorted(plan), strict=True)
@@ -74,9 +74,11 @@ class Planner:
 
     def _history_pays(self, lengths: list[np.ndarray]) -> bool:
         """Whether correcting each step for all earlier ones costs less than a private vocabulary matrix."""
+        if not self.tied or len(lengths) > HISTORY_STEPS:
+            return False
         pieces, width = self.model.words.weight.shape
         pair = 2 * self._masked(lengths[0]).sum() ** 2 * pieces + 2 * int(lengths[0].sum()) ** 2 * width
-        return self.tied and (len(lengths) - 1) / 2 * pair < HISTORY_COST * pieces * width
+        return (len(lengths) - 1) / 2 * pair < HISTORY_COST * pieces * width
 
     def _masked(self, lengths: np.ndarray) -> np.ndarray:
         """The expected masked tokens of each example, which has at least one."""

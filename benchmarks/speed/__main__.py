@@ -1,0 +1,185 @@
+"""Time one FedAvg round and its variants on one thread, or on a GPU. Each command prints Markdown."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from benchmarks.speed import contenders, launches
+from benchmarks.speed.measure import Contender, flops_per_second, race
+from benchmarks.speed.with_flower import flower_round
+from benchmarks.speed.with_pfl import pfl_round
+from benchmarks.speed.workload import MODELS, Workload
+
+CONTENDERS: dict[str, Contender] = {
+    "reference": partial(contenders.train, "reference"),
+    "fast": partial(contenders.train, "fast"),
+    "stock": contenders.stock_loop,
+    "pfl": partial(pfl_round, False),
+    "pfl-masked": partial(pfl_round, True),
+    "flower": partial(flower_round, False),
+    "flower-masked": partial(flower_round, True),
+}
+PACKAGES = {"pfl": "pfl", "flower": "flwr"}
+DEFAULTS = {"dropout": 0.1, "clip_norm": 1.0}
+SMALL = replace(MODELS["2-layer"], vocab_size=4_000, **DEFAULTS)
+
+
+def variants(plain: Workload) -> dict:
+    train, tenth = contenders.train, max(1, plain.devices // 10)
+    return {
+        "plain": (train, plain),
+        "float64": (train, replace(plain, dtype=torch.float64)),
+        "dropout": (train, replace(plain, dropout=0.1)),
+        "clipping": (train, replace(plain, clip_norm=1.0)),
+        "defaults": (train, replace(plain, **DEFAULTS)),
+        "regulariser": (train, replace(plain, mu=0.01, clip_norm=1.0)),
+        "epochs": (train, replace(plain, epochs=3)),
+        "replay": (train, replace(plain, replayed=1_000, devices=tenth)),
+        "distilbert": (train, replace(plain, kind="distilbert", layers=min(plain.layers, 6))),
+        "roberta": (train, replace(plain, kind="roberta", vocab_size=50_265)),
+        "project": (contenders.project, plain),
+        "evaluate": (contenders.evaluate, plain),
+        "gradient": (contenders.gradient, plain),
+        "scratch-micro": (train, replace(SMALL, width=64, vocab_size=2_000, accelerator=plain.accelerator)),
+        "scratch-tiny": (train, replace(SMALL, accelerator=plain.accelerator)),
+        "few-rows": (train, replace(SMALL, median_examples=2, devices=400, accelerator=plain.accelerator)),
+    }
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    row("---", *["--:"] * (len(cells) - 1))
+
+
+def tolerance(workload: Workload) -> float:
+    """Peers return new weights, whose float32 rounding is a visible share of a small delta."""
+    return 0.05 if workload.autocast else 1e-3 if workload.dtype == torch.float32 else 1e-8
+
+
+def choose(names: list[str] | None, known: Iterable[str]) -> list[str]:
+    if unknown := set(names or ()) - set(known):
+        sys.exit(f"--only does not know {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
+    return [name for name in known if not names or name in names]
+
+
+def run_round(workload: Workload, args: argparse.Namespace) -> bool:
+    entries = {}
+    for name in dict.fromkeys(["reference", "fast", *choose(args.only, CONTENDERS)]):
+        package = PACKAGES.get(name.split("-")[0])
+        if package and importlib.util.find_spec(package) is None:
+            print(f"Skipping {name}: {package} is not installed. It is in the extra cfl[bench].")
+        else:
+            entries[name] = CONTENDERS[name], 1 if package == "flwr" else args.repeats
+    rate = flops_per_second(workload)
+    results = race(workload, entries)
+    rate = max(rate, flops_per_second(workload))
+    fast, limit = results["fast"].median("seconds"), workload.needed_flops() / rate
+    header("contender", "seconds", "range", "wall seconds", "× fast", "peak MB", "difference")
+    for name, result in results.items():
+        seconds, each = result.median("seconds"), [meter.seconds for meter in result.meters]
+        times = (
+            f"{seconds:.1f}",
+            f"{min(each):.1f} to {max(each):.1f}",
+            f"{result.median('wall_seconds'):.1f}",
+        )
+        row(
+            name,
+            *times,
+            f"{seconds / fast:.2f}",
+            f"{result.median('peak_mb'):.0f}",
+            f"{result.difference:.0e}",
+        )
+    print(
+        f"\nThe limit is {limit:.2f} s at {rate / 1e9:.0f} GFLOP/s. The fast engine reaches {limit / fast:.0%}."
+    )
+    return all(result.difference <= tolerance(workload) for result in results.values())
+
+
+def run_variants(plain: Workload, args: argparse.Namespace) -> bool:
+    same, known = True, variants(plain)
+    names = choose(args.only, known)
+    header("variant", "reference seconds", "fast seconds", "ratio", "difference")
+    for name in names:
+        operation, workload = known[name]
+        results = race(
+            workload, {name: (partial(operation, name), args.repeats) for name in ("reference", "fast")}
+        )
+        slow, fast = (result.median("seconds") for result in results.values())
+        difference = (
+            None if workload.dropout else results["fast"].difference
+        )  # each engine draws its own masks
+        row(
+            name,
+            f"{slow:.2f}",
+            f"{fast:.2f}",
+            f"{slow / fast:.1f}",
+            "–" if difference is None else f"{difference:.0e}",
+        )
+        same &= difference is None or difference <= tolerance(workload)
+    return same
+
+
+def run_memory(workload: Workload, args: argparse.Namespace) -> bool:
+    header("budget", "peak MB, 8 devices", "peak MB, 800 devices", "growth")
+    for label, budget in (("1 MB: one device at a time", 1), ("automatic", None)):
+        entry = {"fast": (partial(contenders.train, "fast", budget_mb=budget), 1)}
+        few, many = (race(replace(workload, devices=n), entry)["fast"].median("peak_mb") for n in (8, 800))
+        row(label, f"{few:.0f}", f"{many:.0f}", f"{many / few - 1:.1%}")
+    return True
+
+
+def run_launches(workload: Workload, args: argparse.Namespace) -> bool:
+    header("setting", "reference", "fast", "ratio")
+    for label, each in (("plain", workload), ("dropout and clipping", replace(workload, **DEFAULTS))):
+        slow, fast = launches.reference_launches(each), launches.fast_launches(each, args.budget_mb)
+        row(label, f"{slow:,}", f"{fast:,}", f"{slow / fast:.0f}")
+    return True
+
+
+def main() -> None:
+    commands = {"round": run_round, "variants": run_variants, "memory": run_memory, "launches": run_launches}
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("command", nargs="?", choices=commands, default="round")
+    parser.add_argument("--model", nargs="+", choices=MODELS, help="default: both for round, else 2-layer")
+    parser.add_argument("--devices", type=int, help="the cohort; default: 100 for 2-layer, 10 for base")
+    parser.add_argument("--only", nargs="+", help="contenders of round, or variants; default: all")
+    parser.add_argument("--repeats", type=int, default=3, help="Flower always runs once")
+    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["32-true", "bf16-mixed"], default="32-true")
+    parser.add_argument(
+        "--budget_mb", type=int, default=32_000, help="for launches; default: that of an 80 GB card"
+    )
+    args = parser.parse_args()
+    if args.accelerator == "cuda" and not torch.cuda.is_available():
+        parser.error("--accelerator cuda: PyTorch sees no GPU")
+    if args.repeats < 1 or (args.devices is not None and args.devices < 1):
+        parser.error("--repeats and --devices must be at least 1")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+    same, autocast = True, torch.bfloat16 if args.precision == "bf16-mixed" else None
+    for model in args.model or (MODELS if args.command == "round" else ["2-layer"]):
+        devices = args.devices or MODELS[model].devices
+        print(f"\n{args.command}: {model} BERT, {args.accelerator}, {args.precision}\n")
+        workload = replace(MODELS[model], devices=devices, accelerator=args.accelerator, autocast=autocast)
+        same &= commands[args.command](workload, args)
+    if not same:
+        sys.exit(
+            "The contenders did not all compute the reference engine's result: see the difference column."
+        )
+
+
+if __name__ == "__main__":
+    main()

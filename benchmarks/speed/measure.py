@@ -1,0 +1,109 @@
+"""Run a contender in a process of its own, so that its time and its peak memory are its own."""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from benchmarks.speed.workload import Workload
+
+
+@dataclass
+class Meter:
+    """One timed block. On a CPU it counts the CPU seconds of all processes, on a GPU the wall clock."""
+
+    accelerator: str
+    seconds: float = 0.0
+    wall_seconds: float = 0.0
+    peak_mb: float = 0.0
+    """Of the card, or resident in this process since it started: libraries and set-up included."""
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        wall, cpu = self._wall(), _cpu_seconds()
+        yield
+        self.wall_seconds = self._wall() - wall
+        if self.accelerator == "cuda":
+            self.seconds, self.peak_mb = self.wall_seconds, torch.cuda.max_memory_allocated() / 2**20
+        else:
+            self.seconds = _cpu_seconds() - cpu
+            self.peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+    def _wall(self) -> float:
+        if self.accelerator == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def _cpu_seconds() -> float:
+    seconds = time.process_time()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
+
+
+Contender = Callable[[Workload, Meter], Tensor]
+"""Sets itself up, warms up, does the work inside `meter.timing()`, and returns its result."""
+
+
+@dataclass
+class Result:
+    meters: list[Meter] = field(default_factory=list)
+    difference: float = 0.0
+    """Relative L2 from the first contender's result: the largest over the repeats."""
+
+    def median(self, name: str) -> float:
+        return statistics.median(getattr(meter, name) for meter in self.meters)
+
+
+def race(workload: Workload, entries: Mapping[str, tuple[Contender, int]]) -> dict[str, Result]:
+    """Run each contender its number of times, taking turns."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.speed.contenders", "transformers.models.bert.modeling_bert"])
+    results, expected = {name: Result() for name in entries}, None
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "result.pt"
+        for repeat in range(max(repeats for _, repeats in entries.values())):
+            for name, (contender, repeats) in entries.items():
+                if repeat >= repeats:
+                    continue
+                with ProcessPoolExecutor(1, context) as pool:
+                    results[name].meters.append(pool.submit(_run, contender, workload, path).result())
+                actual = torch.load(path).double()
+                expected = actual if expected is None else expected
+                difference = ((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf)
+                results[name].difference = max(results[name].difference, float(difference))
+    return results
+
+
+def _run(contender: Contender, workload: Workload, path: Path) -> Meter:
+    torch.set_num_threads(1)
+    meter = Meter(workload.accelerator)
+    torch.save(contender(workload, meter).cpu(), path)
+    return meter
+
+
+def flops_per_second(workload: Workload) -> float:
+    """The rate of a 2048² matrix product: the best of 8."""
+    matrix = torch.randn(2048, 2048).to(workload.accelerator, workload.autocast or workload.dtype)
+    out, meter, best = torch.zeros_like(matrix), Meter(workload.accelerator), 0.0
+    products = 200 if workload.accelerator == "cuda" else 1
+    for _ in range(8):
+        with meter.timing():
+            for _ in range(products):
+                torch.mm(matrix, matrix, out=out)
+        best = max(best, products * 2 * 2048**3 / meter.seconds)
+    return best

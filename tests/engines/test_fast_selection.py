@@ -1,0 +1,140 @@
+"""Which engine `select_engine` picks, and how the fast one groups devices."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from cfl.continual.regularizer import ModelRegularizer
+from cfl.engines.base import LocalTraining
+from cfl.engines.fast.architecture import Architecture
+from cfl.engines.fast.groups import Planner
+from cfl.engines.select import select_engine
+from cfl.errors import CflError
+from cfl.models.masked_lm import MaskedLM
+from cfl.weights import Weights
+from tests.engines.fast_cases import KINDS, Text, assert_same_update, cohort, model
+
+SGD = LocalTraining(0.1)
+
+
+def assert_falls_back(reason, module, data=None, training=SGD):
+    engine, why = select_engine("auto", module, data or Text(), training)
+    assert engine.name == "reference" and reason in why
+    with pytest.raises(CflError, match=f"--federated.engine fast does not apply: .*{reason}"):
+        select_engine("fast", module, data or Text(), training)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_stock_models_get_the_fast_engine(kind):
+    module, generator = model(kind), torch.get_rng_state()
+    for choice in ("auto", "fast"):
+        engine, why = select_engine(choice, module, Text(), LocalTraining(0.1, 1.0, ModelRegularizer()))
+        assert engine.name == "fast" and type(module.net).__name__ in why
+    assert select_engine("reference", module, Text(), SGD)[0].name == "reference"
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_an_unknown_choice_is_refused():
+    with pytest.raises(CflError, match="not quick"):
+        select_engine("quick", model(), Text(), SGD)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cut_vocabulary_and_a_harmless_subclass_stay_fast(kind):
+    class Mine(MaskedLM):
+        def configure_optimizers(self):
+            return None
+
+    module, data = Mine.wrap(model(kind, vocab=90).net), Text()
+    data.tokenizer, data.kept_ids = range(90), [*range(10), *range(30, 90, 2)]
+    module.setup_data(data)
+    fast, reference = (select_engine(choice, module, data, SGD)[0] for choice in ("fast", "reference"))
+    assert_same_update(fast.train(cohort()), reference.train(cohort()))
+
+
+@pytest.mark.parametrize("method", ["loss", "forward", "training_step"])
+def test_an_override_falls_back(method):
+    subclass = type("Mine", (MaskedLM,), {method: lambda self, *args: None})
+    assert_falls_back(f"Mine overrides {method}", subclass.wrap(model().net))
+    module = model()
+    setattr(module, method, lambda *args: None)
+    assert_falls_back(f"overrides {method}", module)
+
+
+def test_other_modules_data_and_regularisers_fall_back():
+    class Own(Text):
+        def batch(self, rows, key):
+            return super().batch(rows[::-1], key)
+
+    assert_falls_back("Linear is not a MaskedLM", nn.Linear(2, 2))
+    assert_falls_back("Own builds its own batches", model(), Own())
+    squared = type("Squared", (ModelRegularizer,), {})()
+    assert_falls_back("Squared", model(), training=LocalTraining(0.1, regularizer=squared))
+    assert_falls_back("ElectraForMaskedLM is not", model("electra"))
+    subclass = type("BertForMaskedLM", (transformers.BertForMaskedLM,), {})
+    assert_falls_back("is not a stock", MaskedLM.wrap(subclass(model().net.config)))
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("causal", {"is_decoder": True}),
+        ("no encoder layer", {"layers": 0}),
+        ("float32", {"dtype": torch.bfloat16}),
+        ("activation has parameters", {"hidden_act": "prelu"}),
+    ],
+)
+def test_odd_configs_fall_back(reason, options):
+    assert_falls_back(reason, model(**options))
+
+
+@pytest.mark.parametrize(
+    ("reason", "edit"),
+    [
+        ("hook", lambda a, b: a.register_forward_hook(lambda *args: None)),
+        ("hook", lambda a, b: a.output.register_full_backward_hook(lambda *args: None)),
+        ("replaced forward", lambda a, b: setattr(a.output, "forward", b.output.forward)),
+        (
+            "layer.0.output.dense differs",
+            lambda a, b: setattr(a.output, "dense", nn.Sequential(a.output.dense)),
+        ),
+        ("layer.0.output.dense differs", lambda a, b: setattr(a.output.dense, "bias", None)),
+        ("layer.0.output.dense differs", lambda a, b: nn.utils.parametrizations.weight_norm(a.output.dense)),
+        ("layer.0.attention.self differs", lambda a, b: setattr(a.attention.self, "scaling", 1.0)),
+        ("share parameters", lambda a, b: setattr(a, "output", b.output)),
+        ("buffers", lambda a, b: a.register_buffer("mean", torch.zeros(1))),
+    ],
+)
+def test_an_edited_model_falls_back(reason, edit):
+    module = model()
+    edit(*module.net.bert.encoder.layer)
+    assert_falls_back(reason, module)
+
+
+def plan(jobs, budget, module=None, pulled=False, summed=True):
+    module = module or model()
+    planner = Planner(Text().table, Architecture.of(module.net), Weights(module), budget)
+    return list(planner.groups(jobs, pulled, summed))
+
+
+def test_devices_hold_only_the_weights_that_they_need():
+    module, jobs = model(size=32), cohort((2, 60, 3, 1), batch=2)
+    everything, words = sum(Weights(module).sizes), 40 * 64
+    assert plan(jobs, 10**9, module) == [([1], 0), ([2], words), ([0, 3], everything)]
+    assert plan(jobs, 10**9, module, pulled=True) == [([1, 2], 0), ([0, 3], everything)]
+    assert plan(jobs, 10**9, module, summed=False) == [([1, 2, 0, 3], 0)]
+
+
+@pytest.mark.parametrize("budget", [1, 10**5, 10**6])
+def test_groups_cover_the_cohort_and_their_size_follows_the_budget_alone(budget):
+    sizes = np.random.default_rng(0).integers(1, 20, 800).tolist()
+    jobs = cohort(sizes)
+    groups = [numbers for numbers, _ in plan(jobs, budget)]
+    assert sorted(number for numbers in groups for number in numbers) == list(range(800))
+    for numbers in groups:
+        steps = [len(jobs[number].steps) for number in numbers]
+        assert steps == sorted(steps, reverse=True)
+    smallest_step = 3 * 2 * 20 * 8  # tokens, layers, and the least that a token keeps in a layer
+    assert budget / 10**5 <= max(map(len, groups)) <= max(1, budget / smallest_step)
