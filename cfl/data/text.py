@@ -1,6 +1,7 @@
 """Text from devices over time, tokenised once and indexed by device and window.
 
-Importing this module loads no heavy library, so `--help` stays quick.
+Importing this module loads no heavy library, so `--help` stays quick. That goes for imports under
+TYPE_CHECKING too, which jsonargparse runs.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import os
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,6 @@ from cfl.data.tokens import TokenBatches
 from cfl.errors import require
 from cfl.files import cached
 from cfl.models.sizes import scratch_size
-
-if TYPE_CHECKING:
-    from cfl.data.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -168,8 +166,8 @@ class TextData(TokenBatches, FederatedData):
         for level, line in [(logging.INFO, self.headline()), *self.notes.lines()]:
             log.log(level, line)
 
-    def _choose_tokenizer(self, model_name: str | None) -> tuple[Vocabulary | None, int | None]:
-        """A pretrained vocabulary, or else the number of pieces to learn."""
+    def _choose_tokenizer(self, model_name: str | None) -> tuple[Any, int | None]:
+        """A pretrained `Vocabulary`, or else the number of pieces to learn."""
         from cfl.data import vocabulary
 
         name = self.tokenizer_name or model_name or "scratch:tiny"

@@ -22,12 +22,15 @@ START_SECONDS = 10.0
 LIBRARY_BYTES = 600 * MB
 # Work other than large matrix products, as the FLOPs that such a product does in the same time.
 PRODUCT_SLOWDOWN = 1.3
-PER_ACTIVATION = 4_000
-PER_LOGIT = 250
-PER_LAYER_CALL = 1e8
-PER_SERVER_PARAMETER = 300
+PER_ACTIVATION = 2_500
+PER_LOGIT = 100
+PER_LAYER_CALL = 1.5e8
+PER_SERVER_PARAMETER = 200
 PER_CLIENT_PARAMETER = 30
 GRADIENTS_PER_ROUND = 2.0
+"""For each probe, under the adaptive rule."""
+LOCAL_SLOWDOWN = 1.6
+"""Local training against one large batch: each device has its own weights and gradient norm."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ def _work(config: FitConfig, data: Any, shape: Shape, load: Load) -> dict[str, f
     warmed = config.warmup.epochs * min(len(partition.warmup), config.warmup.max_examples or math.inf)
     steps = -(-load.examples // settings.client_batch_size) * settings.local_epochs
     one_round_each = (
-        example * settings.local_epochs * (load.examples.sum(0) @ load.chance)
+        LOCAL_SLOWDOWN * example * settings.local_epochs * (load.examples.sum(0) @ load.chance)
         + PER_CLIENT_PARAMETER * shape.parameters * ((steps * (steps > 1)).sum(0) @ load.chance)
         + call * steps.max(0).clip(max=8).sum()
         + server * partition.windows
