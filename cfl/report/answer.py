@@ -86,12 +86,15 @@ def show(estimate: Estimate, spec: str = "+.3f") -> str:
     """A mean, with its margin where there is one."""
     if not estimate.n:
         return "–"
+    size = max(abs(estimate.mean), estimate.margin if estimate.n > 1 else 0)
+    if size and not float(format(size, spec.replace(",", ""))):  # too small for `spec`, but not zero
+        spec = "+.0e"
     margin = f" ± {estimate.margin:{spec.lstrip('+')}}" if estimate.n > 1 else ""
     return f"{estimate.mean:{spec}}{margin}"
 
 
 def marked(setting: Setting) -> str:
-    return setting.label + " †" * bool(setting.unstable)
+    return setting.label + "†" * bool(setting.unstable)
 
 
 def _worst_window(setting: Setting) -> tuple[int, Estimate] | None:
@@ -180,7 +183,7 @@ def _cost(study: Study, setting: Setting) -> str:
     ratio = Estimate.of(ours[seeds] / theirs[seeds] for seeds in ours if theirs.get(seeds))
     if setting is study.baseline or not ratio.n:
         return f"{text}."
-    more = " Some of its gain may come from that extra training." if ratio.mean > 1.1 else ""
+    more = " Any gain may come in part from that extra training." if ratio.mean > 1.1 else ""
     return f"{text}, {ratio.mean:.2f} times as many as with {study.baseline.label}.{more}"
 
 

@@ -27,11 +27,11 @@ _IN_LABEL = (
 
 def setting_keys(config: Config, command: str) -> dict[str, Any]:
     """The keys that repeats of a run share. A `fit` run's data is told by its fingerprints instead."""
-    ignored = _NO_EFFECT
+    ignored: tuple[str, ...] = _NO_EFFECT
     if command == "fit":
         ignored += ("data.", "attribution.")
     else:
-        ignored += ("data.root", "data.download", "attribution.save_steps")
+        ignored += ("data.root", "data.download", "attribution.enabled", "attribution.save_steps")
     if strategies.strategy(config) == strategies.STATIC:
         ignored += ("replay", "regularizer")
     return {key: value for key, value in config.items() if key not in SEEDS and not key.startswith(ignored)}

@@ -107,7 +107,7 @@ def _tables(study: Study) -> list[Table]:
     means = [[marked(s), len(s.runs), *cells({name: study.mean(s, name) for name in columns})] for s in order]
     runs = [
         [
-            (run.name + " †" * bool(run.summary.get("unstable")), setting.label),
+            (run.name + "†" * bool(run.summary.get("unstable")), setting.label),
             *cells({name: Estimate.of([study.measures[run][name]]) for name in columns}),
         ]
         for setting in order
@@ -124,7 +124,7 @@ def _tables(study: Study) -> list[Table]:
         for s, row in gaps.items()
     ]
     units = "Losses are in nats. ± is a 95 % interval over seeds."
-    counts = " Stored and trained on count examples, on all devices together." * (study.command == "fit")
+    counts = " The last two columns count examples, on all devices together." * (study.command == "fit")
     return [
         Table("Results", units + counts, ["Setting", "Seeds", *headings], means),
         Table(

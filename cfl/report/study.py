@@ -211,7 +211,14 @@ def _detail(run: Run) -> int:
 
 
 def _localize(run: Run) -> dict[str, float]:
-    keys = ("full_change", "true_change", "attributed", "residual", "standard_error", "fgt_mean")
+    """Changes are those of task 1's loss during task 2."""
     accuracy = run.table("accuracy", "checkpoint", "task", "accuracy")
     final = accuracy[accuracy.checkpoint == accuracy.checkpoint.max()]
-    return {key: run.number(key) for key in keys} | {"final_accuracy": 100 * Estimate.of(final.accuracy).mean}
+    return {
+        "full_change": run.losses[2, 0] - run.losses[1, 0] if len(run.losses) > 2 else math.nan,
+        **{
+            key: run.number(key)
+            for key in ("true_change", "attributed", "residual", "standard_error", "fgt_mean")
+        },
+        "final_accuracy": 100 * Estimate.of(final.accuracy).mean,
+    }

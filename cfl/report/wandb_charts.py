@@ -42,16 +42,13 @@ def fit_charts(run: Run) -> dict[str, Any]:
 
 
 def localize_charts(run: Run) -> dict[str, Any]:
-    shares = run.folder.table("attribution")
-    headline = shares[(shares.probe == 1) & (shares.trained_on == 2)]
+    names = [name for name in ("accuracy", "attribution", "attribution_totals") if run.folder.has_table(name)]
+    values = {f"tables/{name}": table(run.folder.table(name)) for name in names}
+    values["tables/loss_matrix"] = table(run.curves())
     title = "Change in task 1's probe loss during task 2 (nats)"
-    values = {
-        "tables/attribution": table(shares),
-        "tables/attribution_totals": table(run.folder.table("attribution_totals")),
-        "tables/accuracy": table(run.folder.table("accuracy")),
-        "tables/loss_matrix": table(run.curves()),
-        "charts/attribution_by_layer": bars(headline, "parameter", "contribution", title),
-    }
+    shares = run.table("attribution", "probe", "trained_on", "parameter", "contribution")
+    if len(headline := shares[(shares.probe == 1) & (shares.trained_on == 2)]):
+        values["charts/attribution_by_layer"] = bars(headline, "parameter", "contribution", title)
     series = run.table("attribution_series", "probe", "trained_on", "step", "parameter", "contribution")
     if len(series := series[(series.probe == 1) & (series.trained_on == 2)]):
         steps = series.step.unique()[:: -math.ceil(len(series) / MAX_SERIES_ROWS)]

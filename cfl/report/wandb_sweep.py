@@ -61,7 +61,8 @@ def _log(session: Session, studies: Sequence[Study]) -> None:
 
     frames = tables.all_tables(studies)
     values = {f"sweep/{name}": table(frames[name]) for name in SENT if name in frames}
-    summary, rows = {}, []
+    summary: dict[str, float] = {}
+    rows = []
     for number, study in enumerate(studies, 1):
         for setting in study.settings:
             name = f"data {number}: {setting.label}" if len(studies) > 1 else setting.label

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from cfl.report.answer import show
 from cfl.report.stats import Estimate, paired, seed_adjusted_means
 
 
@@ -44,3 +45,8 @@ def test_verdicts(values, verdict):
 def test_a_setting_gains_nothing_by_missing_the_hard_seed():
     assert seed_adjusted_means([{"easy": 1, "hard": 9}, {"easy": 2}]) == pytest.approx([5, 6])
     assert seed_adjusted_means([{0: 1, 1: 2}, {0: 7, 1: 3}]) == pytest.approx([1.5, 5])
+
+
+def test_a_tiny_difference_is_not_shown_as_zero():
+    shown = [show(Estimate.of(values)) for values in ([], [0, 0], [1, 2, 3], [1.9e-5, 2e-5, 2.1e-5])]
+    assert shown == ["–", "+0.000 ± 0.000", "+2.000 ± 2.484", "+2e-05 ± 2e-06"]

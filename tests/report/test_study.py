@@ -151,7 +151,7 @@ def test_labels_name_the_strategy_and_what_else_varies(tmp_path):
 
 def test_unstable_runs_are_marked(tmp_path):
     (study,) = studies_in(write_run(tmp_path / "run", summary={"unstable": True}))
-    assert answer(study)[0][1].startswith("With no memory †")
+    assert answer(study)[0][1].startswith("With no memory†")
     assert cautions(study)[0].startswith("1 of 1 run trained unstably")
     assert tables.runs_table(study).unstable.all()
 

@@ -21,7 +21,7 @@ from cfl.config.schema import WandbConfig
 from cfl.errors import Interrupted
 from cfl.report import dashboard, figures, wandb_session
 from cfl.report.wandb_log import log_localize_run
-from tests.report.folders import REPLAY, STATIC, write_localize_run, write_run
+from tests.report.folders import REPLAY, STATIC, studies_in, write_localize_run, write_run
 from tests.report.wandb_files import Logged
 from tests.toy import SMALL_TEXT_RUN, toy_fit
 
@@ -279,6 +279,15 @@ def test_localize_is_logged_once(localize_run):
     assert localize_run.series("window", "fgt/window_01") == [(1, 0), (2, 4)]
     assert [row["contribution"] for row in localize_run.table("tables/attribution")] == [3, 1]
     assert (localize_run.config["strategy"], localize_run.summary["true_change"]) == ("ICL", 4)
+
+
+def test_localize_without_attribution(tmp_path):
+    path = write_localize_run(tmp_path / "run", "icl", 0, 4.0)
+    for table in path.glob("attribution*"):
+        table.unlink()
+    log_localize_run(path, WandbConfig("offline"))
+    assert len(Logged(path).table("tables/accuracy")) == 6
+    assert figures.draw(studies_in(path)[0])[0].name == "localize_accuracy"
 
 
 def test_rcp_is_on_the_sweeps_summary(sweep_summary):

@@ -82,7 +82,10 @@ def fgt_by_window(study: Study) -> Plot | None:
         mean, margin = style.over_seeds([fgt_curves(run.losses)[-1] for run in runs])
         if len(study.runs) == 1:
             margin = 1.96 * runs[0].by_window().fgt_error.to_numpy()
-        look = {"color": INK if setting is study.baseline else style.colour(i - 1), "marker": style.marker(i)}
+        look: dict = {
+            "color": INK if setting is study.baseline else style.colour(i - 1),
+            "marker": style.marker(i),
+        }
         x = places + 0.6 * (i - (len(settings) - 1) / 2) / max(len(settings), 4)
         axes.errorbar(x, mean, margin, linestyle="none", elinewidth=0.7, label=marked(setting), **look)
         axes.plot(x[:-1], mean[:-1], color=look["color"], linewidth=1)
@@ -150,7 +153,12 @@ def cost(study: Study) -> Plot | None:
             panel.errorbar(study.mean(setting, measure).mean, gap.mean, gap.margin, elinewidth=0.7, **look)
         zero_line(panel)
         panel.set_xlabel(label)
-        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        amounts = [amount for setting in settings if (amount := study.mean(setting, measure).mean) > 0]
+        if amounts and max(amounts) > 20 * min(amounts):
+            panel.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(min(amounts))), linscale=0.5)
+            panel.set_xlabel(f"{label} (log scale)")
+            panel.autoscale(axis="x")
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes[0].set_ylabel("Difference in final loss (nats)")
     _scatter_legend(study, settings, figure)
@@ -192,7 +200,10 @@ def _scatter(study: Study, settings: Sequence[Setting], axes: Axes, across: str,
 
 
 def _scatter_legend(study: Study, settings: Sequence[Setting], figure: Figure) -> None:
-    entries = {name: key(marker=style.marker(i), color=GREY) for i, name in enumerate(_variants(settings))}
+    entries = {
+        name: key(marker=style.marker(i), color=GREY, markersize=7)
+        for i, name in enumerate(_variants(settings))
+    }
     for size in sorted(
         {setting.size for setting in settings}, key=lambda size: np.inf if size is None else size
     ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -49,7 +49,9 @@ def loss_matrix(study: Study) -> Plot | None:
         "Every window's test loss in nats at every checkpoint. A column that brightens toward the bottom was "
         "forgotten. Checkpoint 0 is before window 1, and does not set the colour scale."
     )
-    return Plot("loss_matrix", "The loss matrix", caption + _means(settings), figure)
+    return Plot(
+        "loss_matrix", "The loss matrix", caption + _means(len(setting.runs) for setting in settings), figure
+    )
 
 
 def curves(study: Study) -> Plot | None:
@@ -61,7 +63,7 @@ def curves(study: Study) -> Plot | None:
     for panel, setting in zip(axes, settings, strict=True):
         fgt = style.over_seeds([fgt_curves(run.losses) for run in setting.runs.values()])[0]
         for window in range(1, windows + 1):
-            panel.plot(fgt[:, window - 1], color=colours.to_rgba(window), linewidth=1.1)
+            panel.plot(fgt[:, window - 1], color=colours.cmap(window - 1), linewidth=1.1)
         (pooled,) = panel.plot(fgt[:, -1], color=INK, linewidth=2.2, linestyle="--")
         panel.set(title=style.wrapped(marked(setting)), xlabel="Checkpoint (windows learned)")
         whole_ticks(panel.xaxis)
@@ -72,7 +74,9 @@ def curves(study: Study) -> Plot | None:
     caption = (
         "Each window's loss minus its lowest at an earlier checkpoint. Below zero, it is still improving."
     )
-    return Plot("fgt_curves", "FgT over time", caption + _means(settings), figure)
+    return Plot(
+        "fgt_curves", "FgT over time", caption + _means(len(setting.runs) for setting in settings), figure
+    )
 
 
 def fgt_by_layer(study: Study) -> Plot | None:
@@ -84,7 +88,12 @@ def fgt_by_layer(study: Study) -> Plot | None:
         "Each window's FgT on its probe, a sample of its test set, split by layer. Red raised the loss, and blue "
         f"lowered it. The largest residual, the part that no layer is given, is {residual:.1g} nats."
     )
-    return Plot("fgt_by_layer", "Which layers forgot", caption + _means(list(found)), figure)
+    return Plot(
+        "fgt_by_layer",
+        "Which layers forgot",
+        caption + _means(table.run.nunique() for table in found.values()),
+        figure,
+    )
 
 
 def layers_over_time(study: Study) -> Plot | None:
@@ -94,7 +103,12 @@ def layers_over_time(study: Study) -> Plot | None:
     caption = (
         "How learning each window changed the earlier windows' probe loss, on average, through each layer."
     )
-    return Plot("layers_over_time", "When the layers forgot", caption + _means(list(found)), figure)
+    return Plot(
+        "layers_over_time",
+        "When the layers forgot",
+        caption + _means(table.run.nunique() for table in found.values()),
+        figure,
+    )
 
 
 def device_blame(study: Study) -> Plot | None:
@@ -127,7 +141,7 @@ def device_spread(study: Study) -> Plot | None:
     for i, setting in enumerate(measured):
         fgt = np.concatenate([study.device_fgt[run] for run in setting.runs.values()])
         shares, worst = np.linspace(0, 100, 401), study.mean(setting, "fgt_worst_tenth").mean
-        look = {"color": style.colour(i - 1) if i else INK, "linestyle": style.DASHES[i]}
+        look: dict = {"color": style.colour(i - 1) if i else INK, "linestyle": style.DASHES[i]}
         label = f"{style.short(marked(setting), 70)}: worst tenth {worst:+.2f}"
         axes.plot(np.nanpercentile(fgt, shares, method="inverted_cdf"), shares, label=label, **look)
         limits += [*np.nanpercentile(fgt, [0.5, 99.5]), worst]
@@ -161,7 +175,12 @@ def buffer_ages(study: Study) -> Plot | None:
         panel.yaxis.set_major_formatter(EngFormatter(sep=""))
         whole_ticks(panel.xaxis)
     caption = "What all devices' replay buffers hold during each window, by the age of the examples."
-    return Plot("buffer_ages", "Buffer ages", caption + _means(list(found)), figure)
+    return Plot(
+        "buffer_ages",
+        "Buffer ages",
+        caption + _means(table.run.nunique() for table in found.values()),
+        figure,
+    )
 
 
 def _with_rows(study: Study, read: Callable[[Run], pd.DataFrame]) -> dict[Setting, pd.DataFrame]:
@@ -175,10 +194,11 @@ def _with_rows(study: Study, read: Callable[[Run], pd.DataFrame]) -> dict[Settin
 def _layer_maps(found: dict[Setting, pd.DataFrame], across: str, x_label: str, label: str) -> Figure:
     maps = [table.pivot_table("contribution", "group", across, sort=False) for table in found.values()]
     limit = max(np.nanmax(table.abs().to_numpy(float)) for table in maps) or 1
-    figure, axes = panels(len(maps), max(2.8, 1 + 0.19 * max(map(len, maps))))
+    groups = in_depth_order(group for table in maps for group in table.index)
+    figure, axes = panels(len(maps), max(2.8, 1 + 0.17 * len(groups)), sharey=True)
     for panel, setting, table in zip(axes, found, maps, strict=True):
         first, last = table.columns.min(), table.columns.max()
-        table = table.reindex(index=in_depth_order(table.index), columns=range(first, last + 1))
+        table = table.reindex(index=groups, columns=range(first, last + 1))
         extent = (first - 0.5, last + 0.5, len(table) - 0.5, -0.5)
         values, norm = table.to_numpy(float), Normalize(-limit, limit)
         image = panel.imshow(values, "RdBu_r", norm, aspect="auto", extent=extent, interpolation="nearest")
@@ -186,7 +206,7 @@ def _layer_maps(found: dict[Setting, pd.DataFrame], across: str, x_label: str, l
         panel.set(title=style.wrapped(marked(setting), 30 if len(maps) > 1 else 60), xlabel=x_label)
         panel.xaxis.set_major_locator(MaxNLocator(12 // min(len(maps), 2), integer=True, min_n_ticks=1))
         panel.grid(False)
-    figure.colorbar(image, ax=axes, label=label, aspect=30)
+    figure.colorbar(image, ax=axes, label=label, aspect=30, shrink=min(1, 5 / figure.get_figheight()))
     return figure
 
 
@@ -197,5 +217,5 @@ def _ordered(figure: Figure, axes: Sequence[Axes], last: int, label: str) -> Sca
     return colours
 
 
-def _means(settings: Sequence[Setting]) -> str:
-    return " Means over seeds." if any(len(setting.runs) > 1 for setting in settings) else ""
+def _means(seeds: Iterable[int]) -> str:
+    return " Means over seeds." if max(seeds) > 1 else ""

@@ -22,7 +22,7 @@ from cfl.report.stats import Estimate
 WIDTH_INCHES = 7.5
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#882255", "#999933")
 INK, GREY = "#222222", "#808080"
-MARKERS = "os^Dv<>PXph*d8H"
+MARKERS = "os^Dv<>PX*dph"
 DASHES = ("-", "--", "-.", ":")
 
 STYLE = {
