@@ -1,5 +1,6 @@
 """Small random models, text and cohorts for holding the fast engine to the reference."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,7 @@ import transformers
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches, TokenTable
 from cfl.engines.base import DeviceJob, Step
-from cfl.engines.fast import hardware
+from cfl.engines.fast import groups, hardware
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.reference import ReferenceEngine
 from cfl.models.masked_lm import MaskedLM
@@ -70,9 +71,18 @@ def engines(module, data, training, **options):
     return FastEngine(module, data, training, **options), ReferenceEngine(module, data, training)
 
 
-def launch_cost(flops):
-    """With free launches every product is a loop; with dear ones it is batched, as on a GPU."""
-    return mock.patch.object(hardware, "launch_flops", lambda device: flops)
+@contextmanager
+def forced_paths(launch_flops):
+    """Reach with small models the paths that large ones take.
+
+    With free launches every product is a loop; with dear ones it is batched, as on a GPU. Devices of two or
+    three steps keep their vocabulary matrix as past steps, and longer ones hold a copy.
+    """
+    with (
+        mock.patch.object(hardware, "launch_flops", lambda device: launch_flops),
+        mock.patch.multiple(groups, HISTORY_COST=np.inf, HISTORY_STEPS=3),
+    ):
+        yield
 
 
 def noise(like, *shape, seed=1):

@@ -11,7 +11,7 @@ from cfl.engines.base import LocalTraining
 from cfl.engines.fast import dropout
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.reference import ReferenceEngine
-from tests.engines.fast_cases import KINDS, Text, assert_same_update, cohort, distance, launch_cost, model
+from tests.engines.fast_cases import KINDS, Text, assert_same_update, cohort, distance, forced_paths, model
 
 CPU = torch.device("cpu")
 TRAINING = LocalTraining(0.1, clip_norm=2.0)
@@ -56,7 +56,7 @@ def test_the_update_is_the_stock_models_under_the_same_masks(kind, launch):
     fast, reference = FastEngine(module, Text(), TRAINING), ReferenceEngine(module, data, TRAINING)
     with mock.patch("torch.nn.functional.dropout", data.dropout):
         update, gradient = reference.train(cohort()), reference.gradient(np.arange(20), 5)[2]
-    with launch_cost(launch):
+    with forced_paths(launch):
         assert_same_update(fast.train(cohort()), update)
         assert distance(fast.gradient(np.arange(20), 5)[2], gradient) < 1e-9
     assert distance(FastEngine(model(kind), Text(), TRAINING).train(cohort()).delta, update.delta) > 0.1

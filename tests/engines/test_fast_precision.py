@@ -18,7 +18,7 @@ from tests.engines.fast_cases import (
     cohort,
     distance,
     engines,
-    launch_cost,
+    forced_paths,
     model,
     near_anchor,
     noise,
@@ -46,7 +46,7 @@ def test_the_update_is_near_float32s(dtype, scale, tolerance, mu, launch, device
         engine(replace(training, autocast=dtype, loss_scale=scale), device),
     )
     anchor = near_anchor(exact)
-    with launch_cost(launch):
+    with forced_paths(launch):
         expected, actual = exact.train(cohort(), anchor), mixed.train(cohort(), anchor)
     assert_same_update(actual, expected, tolerance)
     assert distance(actual.delta, expected.delta) > tolerance / 100  # the products really were rounded

@@ -19,7 +19,7 @@ from tests.engines.fast_cases import (
     cohort,
     distance,
     engines,
-    launch_cost,
+    forced_paths,
     model,
     near_anchor,
     noise,
@@ -51,7 +51,7 @@ def test_random_shapes(kind, shape, vocab, longest, sizes, batch, epochs, clip, 
     training = LocalTraining(0.02, clip, None if mu is None else ModelRegularizer(mu))
     fast, reference = engines(module, data, training, memory_budget_mb=budget)
     jobs, anchor = cohort(sizes, batch, epochs), near_anchor(fast)
-    with launch_cost(launch):
+    with forced_paths(launch):
         assert_same_update(fast.train(jobs, anchor), reference.train(jobs, anchor), 1e-8)
 
 
@@ -62,7 +62,7 @@ def test_every_tensor_gets_its_update(kind, training, launch):
     """One norm over all weights would hide a fault in a small tensor."""
     fast, reference = engines(model(kind, size=16, inner=64), Text(), training)
     jobs, anchor = cohort(), near_anchor(fast)
-    with launch_cost(launch):
+    with forced_paths(launch):
         actual = fast.weights.views(fast.train(jobs, anchor).delta)
     for name, expected in fast.weights.views(reference.train(jobs, anchor).delta).items():
         assert (actual[name] - expected).norm() < 1e-9 * expected.norm() + 1e-12, name
@@ -174,7 +174,7 @@ def test_a_non_finite_device_spoils_only_its_own_loss(size, training, launch):
     jobs = cohort((1, 9, size, 2, 14, 1))
     jobs[2].steps[0].rows[0] = 60  # the only row that reaches position 6
     fast, reference = engines(module, data, training)
-    with launch_cost(launch):
+    with forced_paths(launch):
         sums = fast.train(jobs).loss_sums
     assert np.isfinite(sums).tolist() == [True, True, False, True, True, True]
     np.testing.assert_allclose(sums, reference.train(jobs).loss_sums, rtol=1e-9)
