@@ -168,5 +168,9 @@ def test_bad_options_name_their_flag(options):
 
 
 def test_the_options_import_nothing_heavy():
-    code = "import sys, cfl.data.synthetic; sys.exit('pyarrow' in sys.modules or 'torch' in sys.modules)"
+    code = (  # jsonargparse runs a module's TYPE_CHECKING imports when it reads a signature
+        "import sys, jsonargparse; from cfl.data.synthetic import SyntheticOptions;"
+        "jsonargparse.ArgumentParser().add_class_arguments(SyntheticOptions);"
+        "sys.exit('pyarrow' in sys.modules or 'torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,12 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import Any
 
 from cfl.errors import require
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 __all__ = ["START", "VERSION", "SyntheticOptions", "generate"]
 
@@ -50,10 +47,11 @@ class SyntheticOptions:
         require(0 < self.rate < math.inf, f"--data.synthetic.rate must be above 0, not {self.rate}.")
 
 
-def generate(options: SyntheticOptions, *, seed: int, start: datetime, end: datetime) -> pa.Table:
-    """Rows of (device_id, timestamp, text) in time order, from `warmup_weeks` before `start` up to `end`.
+def generate(options: SyntheticOptions, *, seed: int, start: datetime, end: datetime) -> Any:
+    """A `pyarrow.Table` of (device_id, timestamp, text), from `warmup_weeks` before `start` up to `end`.
 
-    A week's rows do not depend on `end` or `warmup_weeks`. Times without a zone are taken as UTC.
+    Rows are in time order, and a week's do not depend on `end` or `warmup_weeks`. Times without a zone are
+    taken as UTC.
     """
     from cfl.data.synthetic.stream import stream
 
