@@ -1,12 +1,13 @@
 """Run the sbatch scripts on a real one-node SLURM, stop jobs in mid-run, and compare with undisturbed runs.
 
-    sudo .venv/bin/python scripts/check_slurm.py [array] [multi_node]
+    sudo .venv/bin/python scripts/check_slurm.py [array] [multi_node] [ranks_in_a_task]
 
-It starts and stops its own cluster with local_slurm.sh, and takes a few minutes on two cores.
+It starts and stops its own cluster with local_slurm.sh, and takes about five CPU-minutes.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import subprocess
 import sys
@@ -136,12 +137,29 @@ def multi_node() -> None:
     call("scancel", "--signal=USR1", job)
     wait_for(lambda: False)
     check_resumed(Path("ranks.out"), "SIGUSR1")
+    check_same(Path("ranks"), on_two_ranks())
+
+
+def ranks_in_a_task() -> None:
+    """An array task that starts two ranks of its own, as it does on two GPUs."""
+    Path("pair.yaml").write_text("{base: run.yaml, grid: {fabric.devices: 2}}")
+    call(*CFL, "sweep", "--config=pair.yaml", "--submit", "--sbatch.gres=none", "--sbatch.cpus-per-task=2")
+    run, log = Path("runs/pair/fabric.devices=2"), Path("runs/pair/logs/fabric.devices=2.log")
+    wait_until_mid_run(run)
+    call("scancel", "--signal=USR1", call("squeue", "--noheader", "--name=pair", "--format=%i"))
+    wait_for(lambda: False)
+    check_resumed(log, "SIGTERM")
+    check_same(run, on_two_ranks())
+
+
+@functools.cache
+def on_two_ranks() -> Path:
     call(*CFL, "fit", "--config=run.yaml", "--out_dir=two_ranks", "--fabric.devices=2")
-    check_same(Path("ranks"), Path("two_ranks"))
+    return Path("two_ranks")
 
 
 def main() -> None:
-    checks = {"array": array, "multi_node": multi_node}
+    checks = {"array": array, "multi_node": multi_node, "ranks_in_a_task": ranks_in_a_task}
     names = sys.argv[1:] or list(checks)
     if not set(names) <= set(checks):
         sys.exit(__doc__)

@@ -2,6 +2,7 @@
 #   cfl sweep --config configs/sweeps/fgt_laptop.yaml --jobs 2
 # A synthetic device has 16 training rows a window on average, so the buffers hold much less than a window,
 # about one, and far more. For your own data, add --data.source FILE and scale the sizes to its devices.
+# Unlike the paper, the base caps a device's examples in a round, which also limits what a large buffer costs.
 base:
   - ../alexa_like.yaml
   - {replay.rounding: floor, attribution.enabled: false}
