@@ -72,15 +72,16 @@ def engines(module, data, training, **options):
 
 
 @contextmanager
-def forced_paths(launch_flops):
+def forced_paths(launch_flops, encoder=True):
     """Reach with small models the paths that large ones take.
 
     With free launches every product is a loop; with dear ones it is batched, as on a GPU. Devices of two or
-    three steps keep their vocabulary matrix as past steps, and longer ones hold a copy.
+    three steps keep the decoder's matrix as past steps, and the encoder's too if `encoder`.
     """
+    costs = {"DECODER_COST": np.inf, "ENCODER_COST": np.inf if encoder else 0}
     with (
         mock.patch.object(hardware, "launch_flops", lambda device: launch_flops),
-        mock.patch.multiple(groups, HISTORY_COST=np.inf, HISTORY_STEPS=3),
+        mock.patch.multiple(groups, HISTORY_STEPS=3, **costs),
     ):
         yield
 

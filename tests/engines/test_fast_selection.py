@@ -116,15 +116,25 @@ def test_an_edited_model_falls_back(reason, edit):
 def plan(jobs, budget, module=None, pulled=False, summed=True):
     module = module or model()
     planner = Planner(Text().table, Architecture.of(module.net), Weights(module), budget)
-    return list(planner.groups(jobs, pulled, summed))
+    groups = planner.groups(jobs, pulled, summed)
+    return [(group.numbers, sum(each.numel() for each in group.private)) for group in groups]
 
 
 def test_devices_hold_only_the_weights_that_they_need():
-    module, jobs = model(size=32), cohort((2, 60, 3, 1), batch=2)
-    everything, words = sum(Weights(module).sizes), 40 * 64
-    assert plan(jobs, 10**9, module) == [([1], 0), ([2], words), ([0, 3], everything)]
-    assert plan(jobs, 10**9, module, pulled=True) == [([1, 2], 0), ([0, 3], everything)]
-    assert plan(jobs, 10**9, module, summed=False) == [([1, 2, 0, 3], 0)]
+    with torch.device("meta"):
+        module = MaskedLM.wrap(transformers.BertForMaskedLM(transformers.BertConfig()))
+    jobs = [*cohort((2, 32, 20), batch=16), *cohort((48,), 16, epochs=2), *cohort((48,), 16, epochs=9)]
+    everything = 109_514_298
+    no_decoder = everything - 30_522 * 768
+    no_matrices = no_decoder - 12 * 12 * 768**2
+    assert plan(jobs, 10**12, module) == [
+        ([4], everything),
+        ([3], no_decoder),
+        ([1, 2], no_matrices),
+        ([0], 0),
+    ]
+    assert plan(jobs, 10**12, module, pulled=True) == [([4, 3, 1, 2], everything), ([0], 0)]
+    assert plan(jobs, 10**12, module, summed=False) == [([4, 3, 1, 2, 0], everything)]
 
 
 @pytest.mark.parametrize("budget", [1, 10**5, 10**6])

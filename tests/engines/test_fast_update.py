@@ -43,16 +43,20 @@ LOOPED, BATCHED = 0.0, 1e18
     clip=st.sampled_from([None, 0.5, 4.0]),
     mu=st.sampled_from([None, 0.0, 0.7]),
     tied=st.booleans(),
+    encoder=st.booleans(),
     budget=st.sampled_from([None, 1]),
     launch=st.sampled_from([LOOPED, 3e4, BATCHED]),
 )
-def test_random_shapes(kind, shape, vocab, longest, sizes, batch, epochs, clip, mu, tied, budget, launch):
+def test_random_shapes(
+    kind, shape, vocab, longest, sizes, batch, epochs, clip, mu, tied, encoder, budget, launch
+):
     module, data = model(kind, *shape, vocab, tie_word_embeddings=tied), Text(vocab=vocab, longest=longest)
     training = LocalTraining(0.02, clip, None if mu is None else ModelRegularizer(mu))
     fast, reference = engines(module, data, training, memory_budget_mb=budget)
     jobs, anchor = cohort(sizes, batch, epochs), near_anchor(fast)
-    with forced_paths(launch):
-        assert_same_update(fast.train(jobs, anchor), reference.train(jobs, anchor), 1e-8)
+    with forced_paths(launch, encoder):
+        for each in (anchor, None):
+            assert_same_update(fast.train(jobs, each), reference.train(jobs, each), 1e-8)
 
 
 @pytest.mark.parametrize("launch", [LOOPED, BATCHED])
@@ -85,12 +89,13 @@ def test_the_regulariser_has_no_pull_at_the_anchor_or_without_one():
 @pytest.mark.parametrize("training", [FULL, LocalTraining(0.1, clip_norm=2.0)])
 @pytest.mark.parametrize("frozen", ["embeddings", "bias", "layer.0", "weight", "^(?!.*word_embeddings)"])
 def test_frozen_parameters(frozen, training):
-    module = model(size=32)
+    module = model()
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(not re.search(frozen, name))
     fast, reference = engines(module, Text(), training)
     anchor = near_anchor(fast)
-    assert_same_update(fast.train(cohort(), anchor), reference.train(cohort(), anchor))
+    with forced_paths(LOOPED):
+        assert_same_update(fast.train(cohort(), anchor), reference.train(cohort(), anchor))
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu_new"])

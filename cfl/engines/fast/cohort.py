@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,21 +15,16 @@ from cfl.data.tokens import TokenTable
 from cfl.engines.base import DeviceJob, LocalTraining, Step
 from cfl.engines.fast import hardware
 from cfl.engines.fast.batch import Batch
-from cfl.engines.fast.gradients import Gradient
-from cfl.engines.fast.history import PastStep
+from cfl.engines.fast.gradients import Dense, Gradient
+from cfl.engines.fast.history import PastStep, past_step
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
-from cfl.weights import Weights
 
 
-def by_parameter(weights: Weights, flat: Tensor) -> dict[Tensor, Tensor]:
-    """Views by parameter, as [..., *shape], of the last weights, which `flat` holds as [..., weight]."""
-    views, end = {}, flat.shape[-1]
-    for parameter in reversed(weights.parameters.values()):
-        if end:
-            views[parameter] = flat[..., end - parameter.numel() : end].unflatten(-1, parameter.shape)
-            end -= parameter.numel()
-    return views
+def by_parameter(parameters: Collection[Tensor], flat: Tensor) -> dict[Tensor, Tensor]:
+    """Views of [..., weight] by parameter, as [..., *shape]."""
+    parts = flat.split([parameter.numel() for parameter in parameters], -1) if parameters else []
+    return {each: part.unflatten(-1, each.shape) for each, part in zip(parameters, parts, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class Cohort:
 
     network: Network
     table: TokenTable
-    weights: Weights
+    parameters: list[Tensor]
     training: LocalTraining
     anchor: Tensor | None
 
@@ -66,54 +61,71 @@ class Cohort:
         self.like = self.network.model.words.weight.detach()
 
     @cached_property
-    def server(self) -> Tensor:
-        parts = [parameter.flatten() for parameter in self.weights.parameters.values()]
-        return torch.cat(parts, out=hardware.empty(self.like, sum(self.weights.sizes)))
-
-    @cached_property
     def server_offset(self) -> Tensor:
         assert self.anchor is not None
-        return torch.sub(self.server, self.anchor, out=_rows(self.anchor, 1)[0])
+        return self._copies(self.parameters, 1)[0].sub_(self.anchor)
 
-    def add(self, jobs: Sequence[DeviceJob], shared: int, total: Tensor) -> Tally:
-        """Add Σ weight · delta to `total`. The devices hold no copy of the first `shared` weights."""
-        shares = total.new_tensor([job.weight for job in jobs])
-        deltas, tally = self._train(jobs, shared, total, shares)
-        total[shared:].addmv_(deltas.T, shares)
+    def add(self, jobs: Sequence[DeviceJob], private: list[Tensor], total: Tensor) -> Tally:
+        """Add Σ weight · delta to `total`. The devices hold copies of the `private` parameters only."""
+        tally, totals = self._tally(jobs), by_parameter(self.parameters, total)
+        shares, copies = total.new_tensor([job.weight for job in jobs]), self._copies(private, len(jobs))
+        past: dict[Tensor, list[PastStep]] = {}
+        if len(jobs[0].steps) > 1:
+            past = {parameter: [] for parameter in set(self.parameters) - set(private)}
+        for k in range(len(jobs[0].steps)):
+            move = self._step_privately(jobs, k, private, copies, past, tally)
+            weighted = shares[: len(move.rates)] * move.rates
+            while move.gradients:  # each factor is freed as soon as it has been used
+                parameter, gradient = move.gradients.popitem()
+                gradient.add_to_sum(totals[parameter], weighted)
+                if k + 1 < len(jobs[0].steps):
+                    past[parameter].append(past_step(gradient, move.rates))
+                del gradient
+            if self.mu and not private:
+                total.addcmul_(self.server_offset, shares @ move.pulls)
+        for parameter, copy in by_parameter(private, copies).items():
+            Dense(copy.sub_(parameter)).add_to_sum(totals[parameter], shares)
         return tally
 
     def deltas(self, jobs: Sequence[DeviceJob]) -> Tensor:
         """Each device's delta, unweighted, as [device, weight]."""
-        return self._train(jobs, 0, self.like.new_empty(0), self.like.new_ones(len(jobs)))[0]
-
-    def _train(
-        self, jobs: Sequence[DeviceJob], shared: int, total: Tensor, shares: Tensor
-    ) -> tuple[Tensor, Tally]:
-        """Return the deltas of the private weights. Steps of the shared ones go straight into `total`."""
-        tally = Tally(len(jobs), self.like, self.training.loss_scale)
-        totals = by_parameter(self.weights, total)
-        server, words = self.server[shared:], self.network.model.words.weight
-        private = _rows(server, len(jobs)).copy_(server)
-        past: dict[Tensor, list[PastStep]] = {words: []} if shared and len(jobs[0].steps) > 1 else {}
+        tally, copies = self._tally(jobs), self._copies(self.parameters, len(jobs))
         for k in range(len(jobs[0].steps)):
-            steps = [job.steps[k] for job in jobs if k < len(job.steps)]
-            active = private[: len(steps)]
-            own, offset = by_parameter(self.weights, active), self._offset(active if k else None)
-            move = self._step(steps, own if k else {}, past, offset, tally)
-            weighted = shares[: len(steps)] * move.rates
-            for parameter, gradient in move.gradients.items():
-                if parameter in own:
-                    gradient.add_to_each(own[parameter], move.rates)
-                else:
-                    gradient.add_to_sum(totals[parameter], weighted)
-            if offset is not None and own:
-                active.addcmul_(offset, move.pulls[:, None])
-            elif offset is not None:
-                total.addcmul_(offset, shares @ move.pulls)
-            if past and k + 1 < len(jobs[0].steps):
-                past[words].append(PastStep(move.gradients[words], move.rates))
-            del move, gradient  # free the factors before the next step makes its own
-        return private.sub_(server), tally
+            self._step_privately(jobs, k, self.parameters, copies, {}, tally)
+        for parameter, copy in by_parameter(self.parameters, copies).items():
+            copy -= parameter
+        return copies
+
+    def _tally(self, jobs: Sequence[DeviceJob]) -> Tally:
+        return Tally(len(jobs), self.like, self.training.loss_scale)
+
+    def _copies(self, parameters: list[Tensor], devices: int) -> Tensor:
+        """The server's values of `parameters`, as [device, weight]."""
+        copies = _rows(self.like, devices, sum(parameter.numel() for parameter in parameters))
+        for parameter, copy in by_parameter(parameters, copies).items():
+            copy.copy_(parameter)
+        return copies
+
+    def _step_privately(
+        self,
+        jobs: Sequence[DeviceJob],
+        k: int,
+        private: list[Tensor],
+        copies: Tensor,
+        past: Mapping[Tensor, list[PastStep]],
+        tally: Tally,
+    ) -> Move:
+        """Take step k on the `copies`. Return the rest of the move: the gradients of the shared parameters."""
+        steps = [job.steps[k] for job in jobs if k < len(job.steps)]
+        copies = copies[: len(steps)]
+        own, offset = by_parameter(private, copies), self._offset(copies if k else None)
+        move = self._move(steps, own if k else {}, past, offset, tally)
+        for parameter, copy in own.items():
+            if parameter in move.gradients:
+                move.gradients.pop(parameter).add_to_each(copy, move.rates)
+        if offset is not None and private:
+            copies.addcmul_(offset, move.pulls[:, None])
+        return move
 
     def _offset(self, private: Tensor | None) -> Tensor | None:
         """w − anchor for devices with `private` weights, or for the server. None without a regulariser."""
@@ -121,13 +133,13 @@ class Cohort:
             return None
         if private is None:
             return self.server_offset
-        return torch.sub(private, self.anchor, out=_rows(self.anchor, len(private)))
+        return torch.sub(private, self.anchor, out=_rows(private, *private.shape))
 
-    def _step(
+    def _move(
         self,
         steps: list[Step],
         own: dict[Tensor, Tensor],
-        past: dict[Tensor, list[PastStep]],
+        past: Mapping[Tensor, list[PastStep]],
         offset: Tensor | None,
         tally: Tally,
     ) -> Move:
@@ -157,16 +169,15 @@ class Cohort:
         if training.clip_norm is not None:
             squares = squares / scales / scales
             if offset is not None:
-                offsets = by_parameter(self.weights, offset)
+                offsets = by_parameter(self.parameters, offset)
                 dots = torch.stack([g.dots(offsets[parameter]) for parameter, g in gradients.items()]).sum(0)
                 squares += 2 * pulls * dots / scales + (pulls * distances) ** 2
             rates *= (training.clip_norm / (squares.clamp(min=0).sqrt() + 1e-6)).clamp(max=1)
         return Move(gradients, rates / scales, rates * pulls)
 
 
-def _rows(like: Tensor, count: int) -> Tensor:
-    """Room for `count` vectors like this one."""
-    return hardware.empty(like, count, hardware.aligned(len(like)))[:, : len(like)]
+def _rows(like: Tensor, count: int, width: int) -> Tensor:
+    return hardware.empty(like, count, hardware.aligned(width))[:, :width]
 
 
 def _norms(flat: Tensor, piece: int = 4096) -> Tensor:

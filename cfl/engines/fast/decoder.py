@@ -27,7 +27,6 @@ class CrossEntropy:
             labels[:, None],
             segments,
         )
-        self.past = layers.past.get(decoder.weight, ())
         pieces = len(decoder.weight)
         # The columns that align the rows get a bias of −∞, and so a probability of 0.
         bias = nn.functional.pad(
@@ -35,9 +34,7 @@ class CrossEntropy:
         )
         self.wide = hardware.empty(x, len(x), bias.shape[-1])
         torch.index_select(bias.expand(len(segments), -1), 0, segments.owner, out=self.wide)
-        self.narrow = layers.add_product(self.wide[:, :pieces], decoder, x, segments)
-        for step in self.past:
-            step.add_forward(self.narrow, x, segments)
+        self.narrow = layers.add_product(self.wide[:, :pieces], decoder.weight, x, segments)
 
         top = self.wide.amax(1, keepdim=True)
         shortfall = top - self.wide.gather(1, self.labels)
@@ -54,9 +51,6 @@ class CrossEntropy:
         layers.record_matrix(decoder.weight, g, self.x * by_row, segments)
         layers.record_vector(decoder.bias, segments.sum(self.wide, by_row[:, 0])[:, : g.shape[1]])
         if layers.autocast is None:
-            back = layers.backward_product(decoder, g, segments).mul_(by_row)
-        else:  # the loss scale must be in before the cast
-            back = layers.backward_product(decoder, g * by_row, segments).to(g.dtype)
-        for step in self.past:
-            back.addcmul_(step.backward(g, segments), by_row)
-        return back
+            return layers.backward_product(decoder.weight, g, segments).mul_(by_row)
+        # The loss scale must be in before the cast.
+        return layers.backward_product(decoder.weight, g * by_row, segments).to(g.dtype)

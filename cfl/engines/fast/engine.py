@@ -68,6 +68,7 @@ class FastEngine(Engine):
         super().__init__(module, data, training, eval_batch_size)
         assert isinstance(data, TokenBatches)
         self.table, self.memory_budget_mb = data.table, memory_budget_mb
+        self.parameters = list(self.weights.parameters.values())
         self.network = Network(Architecture.of(module.net))
 
     @property
@@ -80,8 +81,9 @@ class FastEngine(Engine):
     def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
         cohort, total, tallies = self._cohort(anchor), self._zeros(), []
         with self._planning() as planner:
-            for numbers, shared in planner.groups(jobs, cohort.mu > 0, summed=True):
-                tallies.append((numbers, cohort.add([jobs[number] for number in numbers], shared, total)))
+            for group in planner.groups(jobs, cohort.mu > 0, summed=True):
+                members = [jobs[number] for number in group.numbers]
+                tallies.append((group.numbers, cohort.add(members, group.private, total)))
         loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
         for numbers, tally in tallies:
             loss_sums[numbers], counts[numbers] = tally.loss_sums.cpu().numpy(), tally.counts
@@ -90,8 +92,9 @@ class FastEngine(Engine):
     def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
         cohort, products = self._cohort(anchor), np.zeros((len(jobs), len(directions)))
         with self._planning() as planner:
-            for numbers, _ in planner.groups(jobs, cohort.mu > 0, summed=False):
-                products[numbers] = _dots(cohort.deltas([jobs[number] for number in numbers]), directions)
+            for group in planner.groups(jobs, cohort.mu > 0, summed=False):
+                members = [jobs[number] for number in group.numbers]
+                products[group.numbers] = _dots(cohort.deltas(members), directions)
         return products * np.array([job.weight for job in jobs])[:, None]
 
     def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,7 +102,7 @@ class FastEngine(Engine):
 
     def gradient(self, rows: np.ndarray, key: int | None = None) -> tuple[np.ndarray, np.ndarray, Tensor]:
         gradient = self._zeros()
-        sums, counts = self._packed_losses(rows, key, by_parameter(self.weights, gradient))
+        sums, counts = self._packed_losses(rows, key, by_parameter(self.parameters, gradient))
         return sums, counts, gradient.div_(max(int(counts.sum()), 1))
 
     def _packed_losses(
@@ -126,7 +129,7 @@ class FastEngine(Engine):
         return hardware.empty(self.network.model.words.weight, sum(self.weights.sizes)).zero_()
 
     def _cohort(self, anchor: Tensor | None) -> Cohort:
-        return Cohort(self.network, self.table, self.weights, self.training, anchor)
+        return Cohort(self.network, self.table, self.parameters, self.training, anchor)
 
     @contextmanager
     def _planning(self) -> Iterator[Planner]:

@@ -4,35 +4,50 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor, nn
 
 from cfl.data.tokens import TokenTable
 from cfl.engines.base import DeviceJob
 from cfl.engines.fast.architecture import Architecture
 from cfl.weights import Weights
 
-HISTORY_COST = 22
-"""The multiply-adds per element and step that a private vocabulary matrix costs beyond a shared one."""
+# A private matrix costs about this many multiply-adds per element and step beyond a shared one, in the time of
+# the corrections that would replace it. The decoder's have few rows, and so run at half the rate.
+DECODER_COST = 22
+ENCODER_COST = 45
+CORRECTION_LAUNCHES = 2e6
+"""The multiply-adds that a matrix's correction for one past step costs, however few its rows."""
 HISTORY_STEPS = 8
-"""Corrections take launches by the square of the steps, however small those are."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Devices that train in lock step."""
+
+    numbers: list[int]
+    """Their places among the jobs, most steps first, so that those still training are always a prefix."""
+    private: list[Tensor]
+    """The parameters that each holds a copy of, in the order of `Weights`."""
 
 
 class Planner:
     """Plans from shapes alone. The budget and all costs count numbers, not bytes."""
 
     def __init__(self, table: TokenTable, model: Architecture, weights: Weights, budget: int) -> None:
-        self.table, self.model, self.budget, self.size = table, model, budget, sum(weights.sizes)
-        first = next(iter(weights.parameters.values()))
-        self.tied = first is model.words.weight is model.head.decoder.weight
+        self.table, self.model, self.budget = table, model, budget
+        everything, decoder = list(weights.parameters.values()), model.head.decoder.weight
+        layers = [part for block in model.blocks for part in vars(block).values()]
+        self.matrices = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
+        # By level: all weights, all but the decoder's matrix, no large matrix, nothing.
+        shared = [set(), {decoder}, {decoder, *self.matrices}, set(everything)]
+        self.private = [[each for each in everything if each not in level] for level in shared]
+        self.private_sizes = [sum(each.numel() for each in level) for level in self.private]
 
-    def groups(
-        self, jobs: Sequence[DeviceJob], pulled: bool, summed: bool
-    ) -> Iterator[tuple[list[int], int]]:
-        """Each group's job numbers, and how many leading weights its devices hold no copy of.
-
-        The most steps come first, so the devices still training are always a prefix of their group. A device
-        over the budget is a group alone.
+    def groups(self, jobs: Sequence[DeviceJob], pulled: bool, summed: bool) -> Iterator[Group]:
+        """A device over the budget is a group alone.
 
         Args:
             jobs: The cohort.
@@ -45,18 +60,17 @@ class Planner:
                 continue
             lengths = [self.table.lengths(step.rows) for step in job.steps]
             costs = [int(self._row_costs(step).sum()) for step in lengths]
-            shared, held = 0, self.size * (2 if pulled else 1)
-            if summed and len(job.steps) == 1:
-                shared, held = self.size, 0
-            elif summed and not pulled and self._history_pays(lengths):
-                shared = self.model.words.weight.numel()
-                past_rows = int(self._masked(np.concatenate(lengths[:-1])).sum())
-                held += past_rows * len(self.model.words.weight) - shared
-            plans[shared].append((-len(costs), -costs[-1], number, held + max(costs)))
-        for shared, plan in sorted(plans.items()):
+            level, history = 0, 0
+            if summed and len(lengths) == 1:
+                level = 3
+            elif summed and not pulled and len(lengths) <= HISTORY_STEPS:
+                level, history = self._history(lengths)
+            need = self.private_sizes[level] * (2 if pulled else 1) + history + max(costs)
+            plans[level].append((-len(costs), -costs[-1], number, need))
+        for level, plan in sorted(plans.items()):
             _, _, numbers, needs = zip(*sorted(plan), strict=True)
             for part in self._cut(needs, len(needs)):
-                yield list(numbers[part]), shared
+                yield Group(list(numbers[part]), self.private[level])
 
     def batches(self, rows: np.ndarray, most: int) -> Iterator[np.ndarray]:
         """Places in `rows` by batch, with examples of similar length together."""
@@ -72,13 +86,25 @@ class Planner:
             yield slice(start, stop)
             start = stop
 
-    def _history_pays(self, lengths: list[np.ndarray]) -> bool:
-        """Whether correcting each step for all earlier ones costs less than a private vocabulary matrix."""
-        if not self.tied or len(lengths) > HISTORY_STEPS:
-            return False
-        pieces, width = self.model.words.weight.shape
-        pair = 2 * self._masked(lengths[0]).sum() ** 2 * pieces + 2 * int(lengths[0].sum()) ** 2 * width
-        return (len(lengths) - 1) / 2 * pair < HISTORY_COST * pieces * width
+    def _history(self, lengths: list[np.ndarray]) -> tuple[int, int]:
+        """The level up to which past steps cost a device less than copies do, and the numbers they take."""
+        level = size = 0
+        for matrices, rows, cost in (
+            (
+                [self.model.head.decoder.weight],
+                np.array([self._masked(s).sum() for s in lengths]),
+                DECODER_COST,
+            ),
+            (self.matrices, np.array([step.sum() for step in lengths]), ENCODER_COST),
+        ):
+            edges, pairs = sum(sum(matrix.shape) for matrix in matrices), len(rows) * (len(rows) - 1) / 2
+            corrections = (rows.sum() ** 2 - rows @ rows) * edges + pairs * len(
+                matrices
+            ) * CORRECTION_LAUNCHES
+            if corrections > cost * (len(rows) + 1) * sum(matrix.numel() for matrix in matrices):
+                break
+            level, size = level + 1, size + int(rows[:-1].sum() * edges)
+        return level, size
 
     def _masked(self, lengths: np.ndarray) -> np.ndarray:
         """The expected masked tokens of each example, which has at least one."""

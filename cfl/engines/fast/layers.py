@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cfl.engines.fast.gradients import Dense, Factored, Gradient, Rows, Tied
-from cfl.engines.fast.history import PastStep
+from cfl.engines.fast.history import PastStep, PastTiedStep
 from cfl.engines.fast.segments import Segments, send
 
 
@@ -44,7 +44,8 @@ class Layers:
         weight, index = self.value(table.weight), send(ids, segments.device)
         rows = weight.index_select(0, index) if weight.dim() == 2 else weight[segments.owner, index]
         for step in self.past.get(table.weight, ()):
-            rows += step.look_up(index, segments)
+            assert isinstance(step, PastTiedStep)
+            step.add_look_up(rows, index, segments)
         return rows
 
     def record_look_up(self, table: nn.Embedding, ids: np.ndarray, segments: Segments, g: Tensor) -> None:
@@ -61,21 +62,26 @@ class Layers:
         x = nn.functional.layer_norm(x.to(layer.weight.dtype), layer.normalized_shape, eps=layer.eps)
         return _Affine.apply(x, self, layer, segments)
 
-    def forward_product(self, layer: nn.Linear, x: Tensor, segments: Segments) -> Tensor:
-        bias = self.low(self.value(layer.bias))
-        if bias.dim() == 1 and layer.weight not in self.private:
-            return torch.addmm(bias, self.low(x), self.low(self.value(layer.weight)).T)
-        return self.add_product(segments.spread(bias.expand(len(segments), -1)), layer, x, segments)
+    def add_product(self, target: Tensor, weight: Tensor, x: Tensor, segments: Segments) -> Tensor:
+        """target += x Wᵀ, with each device's W."""
+        matrix = self.low(self.value(weight))
+        if matrix.dim() == 3:
+            segments.add_product(target, self.low(x), matrix.mT)
+        elif target.dtype == matrix.dtype:
+            target.addmm_(self.low(x), matrix.T)
+        else:
+            target += self.low(x) @ matrix.T
+        for step in self.past.get(weight, ()):
+            step.add_forward(target, x, segments)
+        return target
 
-    def add_product(self, target: Tensor, layer: nn.Linear, x: Tensor, segments: Segments) -> Tensor:
-        x, weight = self.low(x), self.low(self.value(layer.weight))
-        if target.dtype != x.dtype:
-            return target.add_(x @ weight.T if weight.dim() == 2 else segments.product(x, weight.mT))
-        return target.addmm_(x, weight.T) if weight.dim() == 2 else segments.add_product(target, x, weight.mT)
-
-    def backward_product(self, layer: nn.Linear, g: Tensor, segments: Segments) -> Tensor:
-        g, weight = self.low(g), self.low(self.value(layer.weight))
-        return g @ weight if weight.dim() == 2 else segments.product(g, weight)
+    def backward_product(self, weight: Tensor, g: Tensor, segments: Segments) -> Tensor:
+        """g W, with each device's W."""
+        matrix = self.low(self.value(weight))
+        back = self.low(g) @ matrix if matrix.dim() == 2 else segments.product(self.low(g), matrix)
+        for step in self.past.get(weight, ()):
+            step.add_backward(back, g, segments)
+        return back
 
     def record_matrix(self, weight: Tensor, g: Tensor, x: Tensor, segments: Segments) -> None:
         if weight.requires_grad:
@@ -97,7 +103,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layers: Layers, layer: nn.Linear, segments: Segments) -> Tensor:
         ctx.save_for_backward(x)
         ctx.arguments = layers, layer, segments
-        return layers.forward_product(layer, x, segments)
+        bias = layers.low(layers.value(layer.bias)).expand(len(segments), -1)
+        return layers.add_product(segments.spread(bias), layer.weight, x, segments)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
@@ -105,7 +112,7 @@ class _Linear(torch.autograd.Function):
         wide = g.to(layer.weight.dtype)  # weight gradients keep the weights' dtype under mixed precision
         layers.record_matrix(layer.weight, wide, x.detach().to(wide.dtype), segments)
         layers.record_vector(layer.bias, segments.sum(wide))
-        return layers.backward_product(layer, g, segments), None, None, None
+        return layers.backward_product(layer.weight, g, segments), None, None, None
 
 
 class _Affine(torch.autograd.Function):

@@ -51,18 +51,20 @@ class Segments:
         return bag_sums(x, *self._bags, weights)
 
     def product(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """Each row times its device's matrix."""
-        out = x.new_empty(self.rows, matrices.shape[2])
+        """Each row times its device's matrix. Matrices past the last device's are ignored."""
+        matrices, out = matrices[: len(self)], x.new_empty(self.rows, matrices.shape[2])
         if self._should_pad(x, out):
-            return self._padded_product(x, matrices, out)
+            padded = torch.bmm(self.pad(x), matrices).flatten(0, 1)
+            return torch.index_select(padded, 0, self._padding[2], out=out)
         for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(out), strict=True):
             torch.mm(rows, matrix, out=result)
         return out
 
     def add_product(self, target: Tensor, x: Tensor, matrices: Tensor) -> Tensor:
         """target += product(x, matrices), in place."""
-        if self._should_pad(x, target):
-            return target.add_(self._padded_product(x, matrices, None))
+        matrices = matrices[: len(self)]
+        if target.dtype != x.dtype or self._should_pad(x, target):
+            return target.add_(self.product(x, matrices))
         for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(target), strict=True):
             result.addmm_(rows, matrix)
         return target
@@ -100,11 +102,6 @@ class Segments:
             a.shape[1] + b.shape[1]
         ) * hardware.COPY_FLOPS
         return waste < ((len(self) - 1) * launches - 2) * hardware.launch_flops(self.device)
-
-    def _padded_product(self, x: Tensor, matrices: Tensor, out: Tensor | None) -> Tensor:
-        return torch.index_select(
-            torch.bmm(self.pad(x), matrices).flatten(0, 1), 0, self._padding[2], out=out
-        )
 
     def _split(self, x: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
         return x.split_with_sizes(self.size_list, dim)
