@@ -47,7 +47,9 @@ def blocks(rows: int, words: int) -> Iterator[Any]:
         yield pa.table(
             {
                 "device_id": ids.take(draw.choice(devices, count, p=activity / activity.sum())),
-                "timestamp": pa.array(draw.integers(1_700_000_000, 1_735_000_000, count), pa.timestamp("s", "UTC")),
+                "timestamp": pa.array(
+                    draw.integers(1_700_000_000, 1_735_000_000, count), pa.timestamp("s", "UTC")
+                ),
                 "text": pc.binary_join(pa.ListArray.from_arrays(offsets, chosen), " "),
             }
         )
@@ -89,7 +91,9 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     formats = ["parquet", "csv", "jsonl"]
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--words", type=int, nargs="+", default=[8], help="the mean number of words in a row")
@@ -97,7 +101,9 @@ def main() -> None:
     parser.add_argument("--model", default="scratch:tiny", help="whose tokeniser to use")
     options = parser.parse_args()
 
-    print("| format | rows | words a row | devices | CPU s | peak MB | cache MB | again: CPU s | again: peak MB |")
+    print(
+        "| format | rows | words a row | devices | CPU s | peak MB | cache MB | again: CPU s | again: peak MB |"
+    )
     print("|---" * 9 + "|")
     for form, rows, words in itertools.product(options.formats, options.rows, options.words):
         with tempfile.TemporaryDirectory() as folder:

@@ -16,13 +16,13 @@ from cfl.data.corpus import PARTS, Corpus, fingerprints
 from cfl.data.notes import Notes
 from cfl.data.options import MAX_CELLS, Sampling, Windowing
 from cfl.data.rows import WARMUP, Rows
-from cfl.data.tokenizing import BLOCK_ROWS, tokenize
+from cfl.data.tokenizing import tokenize
 from cfl.data.vocabulary import Vocabulary
 from cfl.errors import require
 
-VOCABULARY_ROWS = 200_000
-VOCABULARY_CHARACTERS = 2_000
-"""A vocabulary is learned from at most this many rows, and this many characters of each."""
+VOCABULARY_ROWS, VOCABULARY_BYTES = 200_000, 20_000_000
+"""A vocabulary is learned from at most this much of the warm-up text."""
+WRITE_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def write(folder: Path, rows: Rows, recipe: Recipe, pretrained: Vocabulary | Non
     flags = "--data.start, --data.windows, --data.window_length or --data.test_length"
     if "time" not in rows.table.column_names or "split" in rows.table.column_names:
         flags = "--data.window_column, --data.split_column or --data.start"
-    sampling.check_windows(examples, count, flags, notes)
+    sampling.check_windows(examples, count, windows.span(placement.windows), flags, notes)
     too_long = (lengths[examples.row] > recipe.max_tokens - 2).sum()
     notes.change(f"cut to {recipe.max_tokens} tokens (the model's limit, or --data.max_tokens)", too_long)
 
@@ -111,10 +111,10 @@ def _learn(rows: Rows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
         "Move --data.start later, leave it unset, or choose a pretrained --model.name.",
     )
     assert recipe.learned_pieces is not None
-    sample = np.zeros(len(rows.table), bool)
-    sample[warmup[np.argsort(rows.table["hash"].to_numpy()[warmup])[:VOCABULARY_ROWS]]] = True
-    texts = pc.utf8_slice_codeunits(rows.table["text"].filter(sample), 0, VOCABULARY_CHARACTERS)
-    return vocabulary.learn(texts.to_pylist(), recipe.learned_pieces)
+    texts, sample = rows.table["text"], np.zeros(len(rows.table), bool)
+    drawn = warmup[np.argsort(rows.table["hash"].to_numpy()[warmup])[:VOCABULARY_ROWS]]
+    sample[drawn[np.cumsum(pc.binary_length(texts).to_numpy()[drawn]) <= VOCABULARY_BYTES]] = True
+    return vocabulary.learn(texts.filter(sample).to_pylist(), recipe.learned_pieces)
 
 
 def _kept_ids(inner: np.ndarray, pieces: Vocabulary, cut: bool, notes: Notes) -> np.ndarray:
@@ -156,8 +156,8 @@ def _write_tokens(
     with (folder / "tokens.npy").open("wb") as file:
         header = {"descr": "<i4", "fortran_order": False, "shape": (int(offsets[-1]),)}
         np.lib.format.write_array_header_1_0(file, header)
-        for first in range(0, len(examples.row), BLOCK_ROWS // 8):
-            block = examples.row[first : first + BLOCK_ROWS // 8]
+        for first in range(0, len(examples.row), WRITE_ROWS):
+            block = examples.row[first : first + WRITE_ROWS]
             begins = offsets[first : first + len(block)] - offsets[first]
             tokens = np.full(offsets[first + len(block)] - offsets[first], role["sep"], "<i4")
             tokens[begins] = role["cls"]

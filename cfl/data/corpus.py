@@ -48,7 +48,7 @@ class Corpus:
 
     def table(self) -> TokenTable:
         arrays = {name: self.array(name) for name in ("tokens", "offsets", "identities", "ordinary_ids")}
-        return TokenTable(**arrays, **self.facts["table"])
+        return TokenTable(**(self.facts["table"] | arrays))
 
 
 def fingerprints(corpus: Corpus) -> dict[str, str]:

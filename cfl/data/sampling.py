@@ -83,11 +83,11 @@ def _in_drawn_order(examples: Examples, part: int, windows: int, key: int) -> li
     return np.split(rows[order], np.cumsum(np.bincount(window, minlength=windows + 1))[1:-1])
 
 
-def check_windows(examples: Examples, windows: int, flags: str, notes: Notes) -> None:
+def check_windows(examples: Examples, windows: int, span: str, flags: str, notes: Notes) -> None:
     """Refuse data with nothing to train or test on, and warn of each window that lacks either."""
     for part, name, effect in ((TRAIN, "training", "nothing is learned"), (TEST, "test", "FgT is missing")):
         counts = np.bincount(examples.window[examples.part == part], minlength=windows + 1)[1:]
-        require(counts.any(), f"No window has any {name} rows. Change {flags}.")
+        require(counts.any(), f"No window has any {name} rows. The windows run from {span}. Change {flags}.")
         if empty := [str(window) for window in np.flatnonzero(counts == 0) + 1]:
             which = f"Window {empty[0]} has" if len(empty) == 1 else f"Windows {listed(empty)} have"
             notes.warn(f"{which} no {name} rows, so {effect} there. Change {flags}.")

@@ -214,14 +214,13 @@ class TextData(TokenBatches, FederatedData):
 
     def headline(self) -> str:
         """The data in one sentence."""
-        part = self.partition
-        windows = self._corpus.facts["windows"]
-        first, last = windows[0], windows[-1]
-        span = f"{first.get('start') or first['label']} to {last.get('end') or last['label']}"
+        from cfl.data.windows import span
+
+        part, edges = self.partition, span(self._corpus.facts["windows"])
         validation = f"{len(part.validation):,} validation, " if len(part.validation) else ""
         return (
             f"{'Synthetic data' if self.is_synthetic else 'Data'}: {plural(len(part.device_ids), 'device')} in "
-            f"{plural(part.windows, 'window')} from {span}, with {len(part.train):,} training, {validation}"
+            f"{plural(part.windows, 'window')} from {edges}, with {len(part.train):,} training, {validation}"
             f"{len(part.test):,} test and {len(part.warmup):,} warm-up examples."
         )
 

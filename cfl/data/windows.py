@@ -16,6 +16,7 @@ from cfl.data.rows import TEST, TRAIN, WARMUP, Rows
 from cfl.errors import CflError, require
 
 UNUSED = -1
+MAX_LABELS = 10_000
 DAY = SECONDS["d"]
 WARMUP_SHARE, WARMUP_ROWS = 0.05, 1_000
 """A chosen start leaves at least this share of the rows before it, or this many."""
@@ -77,19 +78,19 @@ def choose_calendar(times: np.ndarray, options: Windowing, notes: Notes) -> Cale
     if start and length:
         return Calendar.build(start, 0, length, options)
     last, tenth = int(times.max()), int(np.partition(times, len(times) // 10)[len(times) // 10])
-    span = last - (int(start.timestamp()) if start else tenth)
+    extent = last - (int(start.timestamp()) if start else tenth)
     if length:
         unit = (
             "d" if length.seconds >= DAY and length.unit not in ("h", "min", "s") else _grid(length.seconds)
         )
     else:
-        unit = _grid(span / windows)
+        unit = _grid(extent / windows)
     end = Length(1, unit).after(_floor(last, unit, options))
     if length is None:
-        require(span >= 0, _nothing_in_range(times, options, f"from {options.start} on"))
+        require(extent >= 0, _nothing_in_range(times, options, f"from {options.start} on"))
         require(
-            span >= 2 * windows,
-            f"The rows span {plural(span, 'second')}, too little for {plural(windows, 'window')}. Check "
+            extent >= 2 * windows,
+            f"The rows span {plural(extent, 'second')}, too little for {plural(windows, 'window')}. Check "
             "--data.time_column and --data.time_format, or give ready-made windows with --data.window_column.",
         )
         begin = start or _floor(tenth, unit, options)
@@ -116,10 +117,15 @@ def show(moment: datetime) -> str:
     return moment.isoformat() if moment.hour or moment.minute or moment.second else moment.date().isoformat()
 
 
-def _nothing_in_range(times: np.ndarray, options: Windowing, span: str) -> str:
+def span(windows: list[dict[str, str]]) -> str:
+    first, last = windows[0], windows[-1]
+    return f"{first.get('start') or first['label']} to {last.get('end') or last['label']}"
+
+
+def _nothing_in_range(times: np.ndarray, options: Windowing, wanted: str) -> str:
     first, last = (show(_floor(int(time), "s", options)) for time in (times.min(), times.max()))
     return (
-        f"No rows fall in the time range {span}: the data runs from {first} to {last}. "
+        f"No rows fall in the time range {wanted}: the data runs from {first} to {last}. "
         "Change --data.start, --data.windows or --data.window_length."
     )
 
@@ -152,8 +158,8 @@ def place(rows: Rows, options: Windowing, seed: int, notes: Notes) -> Placement:
         part = part if given is None else given
         edges = zip(calendar.edges, calendar.tests, calendar.edges[1:], strict=False)
         windows = [{"start": show(a), "test_start": show(b), "end": show(c)} for a, b, c in edges]
-        span = f"{windows[0]['start']} to {windows[-1]['end']}"
-        require(((window > 0) & (window <= len(windows))).any(), _nothing_in_range(times, options, span))
+        inside = (window > 0) & (window <= len(windows))
+        require(inside.any(), _nothing_in_range(times, options, span(windows)))
 
     part = np.array(part)
     if given is not None:
@@ -174,6 +180,12 @@ def _ready_made(
     rows: Rows, given: np.ndarray | None, options: Windowing, notes: Notes
 ) -> tuple[list[str], np.ndarray]:
     """The windows' labels in order, and each row's window."""
+    require(
+        len(rows.window_labels) <= MAX_LABELS
+        and all(len(x) <= 40 and x.isprintable() for x in rows.window_labels),
+        f"--data.window_column must hold at most {MAX_LABELS:,} different labels, each one line of at most 40 "
+        "characters. For timestamps, use --data.time_column.",
+    )
     codes = rows.table["window"].to_numpy()
     used = np.unique(codes if given is None else codes[given != WARMUP])
     keys = {code: _order_key(rows.window_labels[code]) for code in used}

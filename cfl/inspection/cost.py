@@ -1,6 +1,6 @@
 """A rough estimate of a run's time, memory and disk, from its shapes and this CPU's matrix-multiply rate.
 
-The constants were fitted to runs of the fast engine in float32 on one thread. docs/inspect.md has the check.
+The constants were fitted to single steps of the fast engine in float32 on one thread. docs/inspect.md has the check.
 """
 
 from __future__ import annotations
@@ -175,7 +175,8 @@ def _disk(config: FitConfig, data: Any, shape: Shape) -> dict[str, float]:
     return {
         "data cache": sum(map(_folder_bytes, data.cache_folders)),
         "warm-up cache": weights * bool(config.warmup.epochs),
-        "run folder": exported + 2 * weights * _server_copies(config),
+        "run folder": exported,
+        "checkpoints": 2 * weights * _server_copies(config),
     }
 
 

@@ -162,6 +162,27 @@ def test_missing_sources(tmp_path):
         read(store_table(pa.table({"device_id": ["a"], "timestamp": ["2024"], "text": [["a"]]})))
 
 
+def test_links_in_a_folder_are_followed_or_reported(tmp_path):
+    save(tmp_path / "elsewhere" / "b.csv", HEADER + GOOD)
+    folder = save(tmp_path / "data" / "a.csv", HEADER + GOOD).parent
+    (folder / "linked").symlink_to(tmp_path / "elsewhere")
+    (folder / "loop").symlink_to(folder)
+    assert len(read(folder)[0]) == 2
+    (folder / "gone.csv").symlink_to(tmp_path / "absent")
+    for source in (folder, folder / "gone.csv"):
+        with pytest.raises(CflError, match=r"gone\.csv"):
+            read(source)
+
+
+def test_parquet_strings_that_are_not_utf8(tmp_path):
+    text = pa.array([b"caf\xe9"]).view(pa.string())
+    pq.write_table(
+        pa.table({"device_id": ["a"], "timestamp": ["2024"], "text": text}), tmp_path / "a.parquet"
+    )
+    with pytest.raises(CflError, match=r"column 'text' .*UTF-8"):
+        read(tmp_path / "a.parquet")
+
+
 def test_every_row_is_kept_or_counted(tmp_path):
     body = (
         GOOD + "\n,2024-01-01,x\na,,x\na,NaT,x\na,2024-01-01, \na,soon,x\na,2024-01-01,x,y\n" + HEADER + GOOD

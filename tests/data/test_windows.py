@@ -188,6 +188,7 @@ def test_ready_made_windows_without_a_split_hold_out_a_fifth():
     [
         (labelled(["Jan", "Feb"]), {}, "Cannot put the windows"),
         (labelled(["12/2023", "01/2024"]), {}, "Cannot put the windows"),
+        (labelled(["\x1b[31m1"]), {}, "each one line"),
         (labelled([1, 2]), {"start": "3"}, "must be one of its values"),
         (labelled([1, 2], ["train", "holdout"]), {}, "row 2: the split 'holdout'"),
     ],

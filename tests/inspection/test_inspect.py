@@ -12,7 +12,7 @@ from cfl.data.base import RowIndex
 from cfl.inspection import replay
 from cfl.inspection.statistics import gini, jensen_shannon
 from tests.data.samples import START, as_table
-from tests.toy import SMALL_TEXT_RUN
+from tests.toy import SMALL_TEXT_RUN, Mean, ToyData
 
 
 def stream(**keys):
@@ -53,7 +53,12 @@ def test_a_worked_example(tiny):
 
 def test_the_page(tiny):
     page = str(tiny)
-    for words in ("3 devices in 3 windows", "Gini coefficient is 0.33", "NaiveUniform (size 2)", "Memory  about"):
+    for words in (
+        "3 devices in 3 windows",
+        "Gini coefficient is 0.33",
+        "NaiveUniform (size 2)",
+        "Memory  about",
+    ):
         assert words in page
     assert "Window 3 has no training rows" in page and "nan" not in page.lower()
 
@@ -65,7 +70,11 @@ def test_measures_against_known_values():
 
 
 def test_drift_stands_above_chance_only_when_there_is_some():
-    drifting, still, control = stream(), stream(**{"data.synthetic.drift": 0}), stream(**{"data.shuffle_time": True})
+    drifting, still, control = (
+        stream(),
+        stream(**{"data.synthetic.drift": 0}),
+        stream(**{"data.shuffle_time": True}),
+    )
     assert (drifting.windows.drift / drifting.windows.drift_noise).min() > 2
     for flat in (still, control):
         assert (flat.windows.drift / flat.windows.drift_noise)[1:].tolist() == pytest.approx([1, 1], abs=0.25)
@@ -78,8 +87,14 @@ def test_drift_stands_above_chance_only_when_there_is_some():
     [
         ({"replay.size": 1000}, "whole history of 100% of devices"),
         ({"data.max_test_examples": 50}, "Fewer than 300 test examples in windows 1, 2, 3"),
-        ({"replay.size": 1, "data.synthetic.rate": 20, "federated.max_examples_per_device": None}, "would be replayed"),
-        ({"federated.max_examples_per_device": None, "federated.cohort_size": 3}, "over half of a round's weight"),
+        (
+            {"replay.size": 1, "data.synthetic.rate": 20, "federated.max_examples_per_device": None},
+            "would be replayed",
+        ),
+        (
+            {"federated.max_examples_per_device": None, "federated.cohort_size": 3},
+            "over half of a round's weight",
+        ),
         ({"warmup.epochs": 0}, "Warm-up is off"),
         ({"warmup.max_examples": 10}, "Warm-up has only 10 examples"),
         ({"data.windows": 1}, "With one window"),
@@ -105,7 +120,10 @@ def test_the_estimate_follows_the_work():
         estimate = stream(**keys).estimate.set_index(["resource", "part"]).amount
         return estimate["seconds"] / estimate["seconds", "evaluation"], estimate["memory_bytes"].sum()
 
-    (seconds, memory), (longer, _) = amounts(), amounts(**{"federated.rounds_per_window": 6, "warmup.epochs": 0})
+    (seconds, memory), (longer, _) = (
+        amounts(),
+        amounts(**{"federated.rounds_per_window": 6, "warmup.epochs": 0}),
+    )
     assert longer["rounds"] == pytest.approx(3 * seconds["rounds"]) and longer["warm-up"] == 0
     assert amounts(**{"model.name": "scratch:base"})[1] > memory + 4 * 85e6
 
@@ -134,6 +152,12 @@ def test_strategies_of_ones_own():
     hardest, latest = (cfl.inspect(SMALL_TEXT_RUN, replay=strategy) for strategy in (Hardest(), Latest()))
     assert "No age mix for Hardest" in str(hardest) and "Hardest" not in set(hardest.age_mix.strategy)
     assert latest.age_mix.query("strategy == 'Latest' and window == 3").share.tolist() == [0, 1]
+
+
+def test_data_that_is_not_text():
+    seen = cfl.inspect(data=ToyData([[3, 0], [1, 2]]), model=Mean)
+    assert seen.windows.train.tolist() == [4, 2] and "drift" not in seen.windows
+    assert seen.estimate.empty and "no estimate of cost" in str(seen)
 
 
 def test_the_command_loads_no_training_library():

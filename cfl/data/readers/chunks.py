@@ -16,6 +16,7 @@ from cfl.data.notes import Notes, listed, quoted
 from cfl.errors import CflError, require
 
 CHUNK_ROWS = 65_536
+PYTHON_CHUNK_ROWS = 8_192
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def gather(
     rows: Iterator[tuple[int, Sequence[str | None]]], roles: Sequence[str], place: str, notes: Notes
 ) -> Iterator[Chunk]:
     """Chunks from numbered rows of Python strings."""
-    while block := list(itertools.islice(rows, CHUNK_ROWS // 8)):
+    while block := list(itertools.islice(rows, PYTHON_CHUNK_ROWS)):
         numbers, cells = zip(*block, strict=True)
         columns = [_strings(values, notes) for values in zip(*cells, strict=True)]
         yield Chunk(dict(zip(roles, columns, strict=True)), place, np.array(numbers))

@@ -97,7 +97,7 @@ def _layout(head: list[str], source: Source, reading: Reading) -> Layout:
         if column_number(name) is None and find(name, list(source.constants), source.path) is None
     }
     # Each line is split alone, so that a stray quote in a title cannot swallow the header.
-    tables = {
+    tables: dict[str, list[list[str]]] = {
         s: [next(_reader([line[:HEAD_CHARACTERS]], s, reading, strict=False), []) for line in head]
         for s in separators
     }

@@ -41,7 +41,7 @@ def resolve(source: str, notes: Notes) -> list[Source]:
     )
     matches = [path] if os.path.isdir(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
     require(
-        matches,
+        any(map(os.path.exists, matches)),
         f"--data.source {source} matches no file (looked from {Path.cwd()}). "
         "Give a local file, folder or glob, hf:NAME, or synthetic.",
     )
@@ -58,21 +58,29 @@ def _suffix(path: Path) -> str:
 
 def _folder(folder: Path, notes: Notes) -> list[Path]:
     """The data files under `folder`. Parquet and Arrow files, if there are any, exclude the rest."""
-    visible = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and file.name not in METADATA
-        and not any(
-            part.startswith((".", "_")) and "=" not in part for part in file.relative_to(folder).parts
-        )
-        and not (file.name.startswith("cache-") and file.suffix == ".arrow")  # left by datasets.map
-    ]
+    visible = sorted(file for file in _walk(folder, set()) if file.name not in METADATA)
+    visible = [file for file in visible if not file.match("cache-*.arrow")]  # left by datasets.map
     files = [file for file in visible if _suffix(file) in TYPED]
     files = files or [file for file in visible if _suffix(file) in DELIMITED | JSON]
     if others := sorted(file.name for file in set(visible) - set(files)):
         notes.warn(f"Did not read {listed(others, 5)} in the folder. To choose files, give a glob.")
     return files
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Every file that is not hidden. Unlike `rglob`, it follows links and reports a folder it cannot list."""
+    seen.add(folder.resolve())
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise CflError(f"Cannot list {folder}: {error.strerror}.") from error
+    for entry in entries:
+        if entry.name.startswith((".", "_")) and "=" not in entry.name:
+            continue
+        if not entry.is_dir():
+            yield entry
+        elif entry.resolve() not in seen:
+            yield from _walk(entry, seen)
 
 
 def _constants(relative: Path) -> dict[str, str | None]:

@@ -97,11 +97,13 @@ def _column(batch: pa.RecordBatch, path: tuple[str, ...], role: str, source: Sou
     try:
         if pa.types.is_floating(array.type) and pc.all(pc.equal(pc.floor(array), array)).as_py():
             array = array.cast(pa.int64())  # pandas turns whole numbers into floats around a missing one
-        return array.cast(pa.large_string())
+        array = array.cast(pa.large_string())
+        array.validate(full=True)  # Parquet does not check that its strings are UTF-8
+        return array
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise CflError(
             f"{source.path}: column {quoted('.'.join(path))} holds {array.type}, which cannot be read as "
-            f"text. Convert it to strings, or choose another --data.{role}_column."
+            f"UTF-8 text. Convert it, or choose another --data.{role}_column."
         ) from error
 
 
