@@ -6,13 +6,13 @@ import argparse
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from benchmarks.speed import contenders, launches
+from benchmarks.speed import contenders, launches, tricks
 from benchmarks.speed.measure import Contender, flops_per_second, race
 from benchmarks.speed.with_flower import flower_round
 from benchmarks.speed.with_pfl import pfl_round
@@ -32,7 +32,7 @@ DEFAULTS = {"dropout": 0.1, "clip_norm": 1.0}
 SMALL = replace(MODELS["2-layer"], vocab_size=4_000, **DEFAULTS)
 
 
-def variants(plain: Workload) -> dict:
+def variants(plain: Workload) -> dict[str, tuple[Callable[..., torch.Tensor], Workload]]:
     train, tenth = contenders.train, max(1, plain.devices // 10)
     return {
         "plain": (train, plain),
@@ -131,6 +131,16 @@ def run_variants(plain: Workload, args: argparse.Namespace) -> bool:
     return same
 
 
+def run_tricks(workload: Workload, args: argparse.Namespace) -> bool:
+    names = dict.fromkeys(["nothing", *choose(args.only, tricks.WITHOUT)])
+    results = race(workload, {name: (partial(tricks.train_without, name), args.repeats) for name in names})
+    header("without", "seconds", "× fast")
+    for name, result in results.items():
+        seconds = result.median("seconds")
+        row(name, f"{seconds:.2f}", f"{seconds / results['nothing'].median('seconds'):.2f}")
+    return all(result.difference <= tolerance(workload) for result in results.values())
+
+
 def run_memory(workload: Workload, args: argparse.Namespace) -> bool:
     header("budget", "peak MB, 8 devices", "peak MB, 800 devices", "growth")
     for label, budget in (("1 MB: one device at a time", 1), ("automatic", None)):
@@ -149,12 +159,18 @@ def run_launches(workload: Workload, args: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    commands = {"round": run_round, "variants": run_variants, "memory": run_memory, "launches": run_launches}
+    commands = {
+        "round": run_round,
+        "variants": run_variants,
+        "memory": run_memory,
+        "launches": run_launches,
+        "tricks": run_tricks,
+    }
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("command", nargs="?", choices=commands, default="round")
     parser.add_argument("--model", nargs="+", choices=MODELS, help="default: both for round, else 2-layer")
     parser.add_argument("--devices", type=int, help="the cohort; default: 100 for 2-layer, 10 for base")
-    parser.add_argument("--only", nargs="+", help="contenders of round, or variants; default: all")
+    parser.add_argument("--only", nargs="+", help="some contenders, variants or tricks; default: all")
     parser.add_argument("--repeats", type=int, default=3, help="Flower always runs once")
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["32-true", "bf16-mixed"], default="32-true")

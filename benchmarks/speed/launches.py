@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -43,14 +44,14 @@ def fast_launches(workload: Workload, budget_mb: int) -> int:
     module = workload.module()
     for parameter in module.parameters():  # in place, since `to` would untie the weights
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.detach().to("meta")))
-    return _count(
-        FastEngine(module, workload.data, workload.training, memory_budget_mb=budget_mb), workload.jobs
-    )
+    engine = FastEngine(module, workload.data, workload.training, memory_budget_mb=budget_mb)
+    with mock.patch.object(torch, "autocast", mock.MagicMock()):  # it does not know that device
+        return _count(engine, workload.jobs)
 
 
 def reference_launches(workload: Workload) -> int:
     """Its count does not depend on widths, so a narrow model's gives the cost of a device and of a step."""
-    narrow = replace(workload, width=2 * workload.heads, vocab_size=50)
+    narrow = replace(workload, width=2 * workload.heads, vocab_size=50, accelerator="cpu")
     engine, job = ReferenceEngine(narrow.module(), narrow.data, narrow.training), narrow.warm_up_job
     engine.train([job])
     idle, busy = _count(engine, [replace(job, steps=[])]), _count(engine, [job])

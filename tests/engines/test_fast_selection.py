@@ -148,3 +148,12 @@ def test_groups_cover_the_cohort_and_their_size_follows_the_budget_alone(budget)
         assert steps == sorted(steps, reverse=True)
     smallest_step = 3 * 2 * 20 * 8  # tokens, layers, and the least that a token keeps in a layer
     assert budget / 10**5 <= max(map(len, groups)) <= max(1, budget / smallest_step)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_loaded_from_a_folder_gets_the_fast_engine(kind, tmp_path):
+    model(kind, dtype=torch.float32).net.save_pretrained(tmp_path)
+    module, data = MaskedLM(str(tmp_path)), Text()
+    data.tokenizer, data.kept_ids = range(40), None
+    module.setup_data(data)
+    assert select_engine("auto", module, data, SGD)[0].name == "fast"

@@ -141,7 +141,7 @@ def _why_not_plain_parameters(net: Any) -> str | None:
         for _, part in net.named_modules(remove_duplicate=False)
         if isinstance(part, nn.Linear | nn.LayerNorm | nn.Embedding)
     ]
-    uses = Counter(parameter for layer in layers for parameter in layer.parameters())
+    uses: Counter[Tensor] = Counter(parameter for layer in layers for parameter in layer.parameters())
     uses[head.decoder.weight] -= head.decoder.weight is net.get_input_embeddings().weight
     if max(uses.values()) > 1:
         return "layers other than the word embeddings and the decoder share parameters"

@@ -18,7 +18,7 @@ from cfl.weights import Weights
 # the corrections that would replace it. The decoder's have few rows, and so run at half the rate.
 DECODER_COST = 22
 ENCODER_COST = 45
-CORRECTION_LAUNCHES = 2e6
+CORRECTION_LAUNCHES = 5e6
 """The multiply-adds that a matrix's correction for one past step costs, however few its rows."""
 HISTORY_STEPS = 8
 

@@ -1,0 +1,28 @@
+"""The fast engine with one of its tricks turned off, to show that each pays."""
+
+from __future__ import annotations
+
+from unittest import mock
+
+from torch import Tensor
+
+from benchmarks.speed import contenders
+from benchmarks.speed.measure import Meter
+from benchmarks.speed.workload import Workload
+from cfl.engines.fast import attention, groups, hardware
+
+WITHOUT = {
+    "nothing": (hardware, {"MB": hardware.MB}),
+    "lock-step": (hardware, {"automatic_budget": lambda device, model_bytes: 0}),
+    "past-steps": (groups, {"HISTORY_STEPS": 0}),
+    "encoder-past-steps": (groups, {"ENCODER_COST": 0}),
+    "length-buckets": (attention, {"BUCKET_LAUNCHES": float("inf")}),
+    "aligned-rows": (hardware, {"aligned": lambda width: width}),
+    "huge-pages": (hardware, {"empty": lambda like, *shape: like.new_empty(shape)}),
+}
+
+
+def train_without(trick: str, workload: Workload, meter: Meter) -> Tensor:
+    module, replacements = WITHOUT[trick]
+    with mock.patch.multiple(module, **replacements):
+        return contenders.train("fast", workload, meter)
