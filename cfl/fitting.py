@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import os
@@ -37,8 +38,10 @@ def fit(config: FitConfig) -> Path:
     with StopRequest(deferring=False) as stop, ExitStack() as stack:
         from cfl.federated.ranks import Ranks
         from cfl.federated.watchdog import launched
+        from cfl.models.losses import repeatable
 
         ranks = Ranks(config.fabric)
+        stack.enter_context(repeatable())
         stack.enter_context(launched(ranks, folder.note_failure))
         if ranks.is_first:
             stack.enter_context(folder.claimed(config))
@@ -63,8 +66,8 @@ def with_paths_resolved(config: FitConfig) -> FitConfig:
     """Make input paths absolute, so that config.yaml repeats the run from anywhere, and settle `out_dir`."""
 
     def absolute(plugin: Plugin, *names: str) -> Plugin:
-        paths = {name: plugin.arguments.get(name) for name in names}
-        found = {n: os.path.abspath(os.path.expanduser(p)) for n, p in paths.items() if _is_local(p)}
+        given = {name: plugin.arguments.get(name) for name in names if plugin.class_path in plugin.slot.names}
+        found = {n: os.path.abspath(os.path.expanduser(p)) for n, p in given.items() if _is_local(n, p)}
         recorded = None if plugin.recorded is None else {**plugin.recorded, **found}
         return dataclasses.replace(plugin, arguments={**plugin.arguments, **found}, recorded=recorded)
 
@@ -73,10 +76,12 @@ def with_paths_resolved(config: FitConfig) -> FitConfig:
     return dataclasses.replace(config, out_dir=config.out_dir or str(default_out_dir("fit", config)))
 
 
-def _is_local(path: Any) -> bool:
-    if not isinstance(path, str) or path == "synthetic":
+def _is_local(key: str, value: Any) -> bool:
+    if not isinstance(value, str) or not value.strip():
         return False
-    return os.path.exists(os.path.expanduser(path)) or ("*" in path and ":" not in path)
+    if key in ("name", "tokenizer"):  # or else a hub name
+        return os.path.isdir(os.path.expanduser(value))
+    return value != "synthetic" and not value.startswith("hf:") and "://" not in value
 
 
 def _defences(config: FitConfig) -> tuple[ReplayStrategy, Regularizer | None]:
@@ -107,7 +112,7 @@ def _setup(
     settings, callbacks = config.federated, _callbacks(config, ranks)
     replay, regularizer = defences
     with seeded(rng.key(config.warmup_seed, "initial weights"), ranks.device):
-        model = config.model.build()
+        model = copy.deepcopy(config.model.build())  # never train a caller's object
         data.prepare(model)
         if hasattr(model, "setup_data"):
             model.setup_data(data)
@@ -118,6 +123,7 @@ def _setup(
 
     dtype, autocast, loss_scale = ranks.precision()
     model.to(ranks.device, dtype)
+    ranks.copy_first(model)
     training = LocalTraining(settings.client_lr, settings.client_clip_norm, regularizer, autocast, loss_scale)
     engine, reason = select_engine(
         settings.engine,

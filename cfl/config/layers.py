@@ -103,6 +103,9 @@ def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             files.append(value)
         elif key.endswith("+"):
             flags.setdefault(key, []).append(parse_yaml(value, word))
+        elif appended := flags.get(f"{key.partition('.')[0]}+"):  # an argument of the entry just appended
+            last = appended[-1] if isinstance(appended[-1], dict) else {"class_path": appended[-1]}
+            appended[-1] = last | {key.partition(".")[2]: value}
         else:
             flags |= flatten(
                 {key: parse_yaml(value, word) if value.startswith("{") and ":" in value else value}

@@ -34,26 +34,33 @@ class Slot:
     """For a class that is slow to import: a dataclass with the same arguments."""
     keeps_arguments: bool = False
     """Whether arguments mean the same in every class, and so outlive a change of class."""
+    hint: str = ""
+    """Ends an error, for a user who meant another key."""
 
     def name(self, choice: str | type) -> str:
         """The one spelling of a choice that the resolved config uses."""
-        path = choice if isinstance(choice, str) else f"{choice.__module__}.{choice.__qualname__}"
-        return next((n for n, full in self.names.items() if path in (full, f"cfl.{n}")), path)
+        if isinstance(choice, type):
+            same_name = self.names.get(choice.__name__)
+            known = same_name is not None and import_object(same_name) is choice
+            return choice.__name__ if known else f"{choice.__module__}.{choice.__qualname__}"
+        # torch's optimisers also have a longer path, such as torch.optim.sgd.SGD.
+        spellings = {n: (full, f"cfl.{n}", f"torch.optim.{n.lower()}.{n}") for n, full in self.names.items()}
+        return next((name for name, paths in spellings.items() if choice in paths), choice)
 
     def load(self, choice: str | type) -> type:
         """The chosen class."""
         try:
             cls = import_object(self.names.get(choice, choice)) if isinstance(choice, str) else choice
-        except (ImportError, AttributeError, ValueError) as error:
+        except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             cause = f" ({error})" if "." in str(choice) or choice in self.names else ""
             choices = "".join(f"{name}, " for name in self.names)
             raise CflError(
                 f"--{self.key} {choice} is not a class that can be imported{cause}. "
-                f"Give {choices}{'or ' if choices else ''}a class path such as my_module.MyClass."
+                f"Give {choices}{'or ' if choices else ''}a class path such as my_module.MyClass.{self.hint}"
             ) from error
         require(
             isinstance(cls, type) and issubclass(cls, import_object(self.base)),
-            f"--{self.key} {self.name(choice)} must be a subclass of {self.base}.",
+            f"--{self.key} {self.name(choice)} must be a subclass of {self.base}.{self.hint}",
         )
         return cls
 

@@ -38,9 +38,9 @@ def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] |
     add_keys(parser, schema, choices)
     for key in values:
         owner = key.rpartition(".")[0]
-        require(
-            choices.get(owner, "") is not None, f"--{key} needs a class to apply to: add --{owner} CLASS."
-        )
+        if owner in choices and not any(action.dest.startswith(f"{owner}.") for action in parser._actions):
+            now = getattr(choices[owner], "__name__", choices[owner] or "null")
+            raise CflError(f"--{key} does not apply while --{owner} is {now}: add --{owner} CLASS.")
     built, recorded = _parse(parser, values)
     plugins = {s.key: _plugin(s, choices[s.key], built.get(s.key), recorded) for s in _slots(schema)}
     return _build(schema, "", built, plugins | lists)
@@ -54,12 +54,7 @@ def stack(schema: type, files: Files, overrides: Mapping[str, Any] | None) -> di
         for slot in _slots(schema):
             if slot.key not in layer:
                 continue
-            choice = layer[slot.key] = (
-                None if layer[slot.key] in ("null", "None", "none") else layer[slot.key]
-            )
-            require(
-                choice is not None or slot.default is None, f"--{slot.key} cannot be null. {_options(slot)}"
-            )
+            choice = layer[slot.key] = _choice(slot, layer[slot.key])
             old = values.get(slot.key, slot.default)
             if _is_class(choice) and _is_class(old) and slot.name(choice) == slot.name(old):
                 continue
@@ -67,6 +62,8 @@ def stack(schema: type, files: Files, overrides: Mapping[str, Any] | None) -> di
             kept = inspect.signature(slot.load(choice)).parameters if keeps else {}
             prefix = f"{slot.key}."
             values = {k: v for k, v in values.items() if not k.startswith(prefix) or k[len(prefix) :] in kept}
+        for key in [key for key in layer if key.endswith("+")]:
+            layer[key] = values.get(key, []) + _entries(layer[key], key)
         values |= layer
     return values
 
@@ -109,6 +106,18 @@ def _options(slot: Slot) -> str:
     return f"Give {', or '.join(filter(None, [', '.join(slot.names), 'a class path']))}."
 
 
+def _choice(slot: Slot, value: Any) -> Any:
+    """A class path, a class, an object, or None where the slot may be empty."""
+    if value is None or (isinstance(value, str) and value.lower() in ("null", "none")):
+        require(slot.default is None, f"--{slot.key} cannot be null. {_options(slot)}")
+        return None
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not _is_class(value):
+        require(type(value).__module__ != "builtins", f"--{slot.key} needs a class. {_options(slot)}")
+        slot.load(type(value))
+    return value
+
+
 def _is_class(choice: Any) -> bool:
     return isinstance(choice, str | type)
 
@@ -135,11 +144,14 @@ def _add_arguments(container: Any, slot: Slot, choice: str | type) -> None:
 
 def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace, dict[str, Any]]:
     """The checked values: as objects, and as YAML can hold them."""
-    keys = [a.dest for a in parser._actions if a.dest != "help"]
-    given = Namespace()
+    hints = {a.dest: getattr(a, "_typehint", Any) for a in parser._actions if a.dest != "help"}
+    keys, given = list(hints), Namespace()
     for key, value in values.items():
-        if isinstance(value, os.PathLike | datetime.date):
-            value = str(value)
+        value = _plain(value)
+        require(
+            value is not None or _takes_null(hints.get(key, Any)),
+            f"--{key} cannot be null or blank. Give it a value, or leave it out.",
+        )
         owner = next((known for known in keys if key.startswith(f"{known}.")), None)
         is_group = owner is not None and any(known.startswith(f"{owner}.") for known in keys)
         if key not in keys and (owner is None or is_group):
@@ -153,6 +165,19 @@ def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace
         return parser.instantiate(parsed), recorded
     except (ArgumentError, TypeError) as error:
         raise CflError(_bad_value(str(error), parser, values)) from error
+
+
+def _takes_null(hint: Any) -> bool:
+    return hint is Any or any(part in (Any, type(None)) for part in typing.get_args(hint))
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values as Python's, and a path or a date as text."""
+    if isinstance(value, os.PathLike | datetime.date):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if type(value).__module__ == "numpy" else value
 
 
 def _typed(value: Any) -> Any:
@@ -186,8 +211,6 @@ def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict
     if choice is None:
         return None
     if not _is_class(choice):
-        require(type(choice).__module__ != "builtins", f"--{slot.key} needs a class. {_options(slot)}")
-        slot.load(type(choice))
         return Plugin(slot, type(choice), instance=choice, recorded=_arguments_of(choice))
     for part in slot.key.split("."):
         recorded = recorded.get(part) or {}
@@ -200,23 +223,30 @@ def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict
 def _arguments_of(instance: Any) -> dict[str, Any]:
     """The constructor arguments that an object keeps under their own names."""
     holder = getattr(instance, "options", instance)
-    values = {name: getattr(holder, name, ...) for name in inspect.signature(type(instance)).parameters}
-    return {
-        name: value for name, value in values.items() if type(value) in (bool, int, float, str, type(None))
+    values = {
+        name: _plain(getattr(holder, name, ...)) for name in inspect.signature(type(instance)).parameters
     }
+    recorded = {}
+    for name, value in values.items():
+        with suppress(TypeError, ValueError):
+            recorded[name] = json.loads(json.dumps(value))
+    return recorded
+
+
+def _entries(value: Any, key: str) -> list[Any]:
+    value = parse_yaml(value, f"--{key}") if isinstance(value, str) else value
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _plugin_list(slot: Slot, values: dict[str, Any]) -> list[Plugin | None]:
     """Take a list slot out of `values`. `key+` appends to it, and `key.x` sets x on its last entry."""
-    entries = values.pop(slot.key, None)
-    entries = parse_yaml(entries, f"--{slot.key}") if isinstance(entries, str) else entries
-    entries = [] if entries is None else list(entries) if isinstance(entries, list | tuple) else [entries]
-    layers = [flatten({slot.key: entry}) for entry in entries + values.pop(f"{slot.key}+", [])]
+    entries = _entries(values.pop(slot.key, None), slot.key) + values.pop(f"{slot.key}+", [])
+    layers = [flatten({slot.key: entry}) for entry in entries]
     for key in [key for key in values if key.startswith(f"{slot.key}.") and layers]:
         layers[-1][key] = values.pop(key)
     plugins = []
     for layer in layers:
-        choice = layer.pop(slot.key, None)
+        choice = _choice(slot, layer.pop(slot.key, None))
         require(choice is not None, f"Each entry of --{slot.key} needs a class_path.")
         parser = ArgumentParser(exit_on_error=False)
         if _is_class(choice):

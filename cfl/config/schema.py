@@ -15,6 +15,7 @@ DATA = Slot(
     "TextData",
     "cfl.data.base.FederatedData",
     {"TextData": "cfl.data.text.TextData", "ImageData": "cfl.data.images.ImageData"},
+    hint=" A file or table goes in --data.source.",
 )
 MODEL = Slot(
     "model",
@@ -22,6 +23,7 @@ MODEL = Slot(
     "lightning.pytorch.LightningModule",
     {"MaskedLM": "cfl.models.masked_lm.MaskedLM", "CNN": "cfl.models.cnn.CNN"},
     {"MaskedLM": "cfl.config.schema.MaskedLMOptions"},
+    hint=" A hub name or folder goes in --model.name.",
 )
 REPLAY = Slot(
     "replay",

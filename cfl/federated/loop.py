@@ -25,7 +25,7 @@ from cfl.federated.ranks import Ranks
 from cfl.federated.server import Server
 from cfl.federated.state import Losses, State
 from cfl.metrics.fgt import ratio
-from cfl.models.losses import seeded
+from cfl.models.losses import evaluating, seeded
 from cfl.runs.checkpoint import Checkpoints
 from cfl.runs.folder import RunFolder
 from cfl.runs.signals import StopRequest, stopped
@@ -156,7 +156,7 @@ class Simulation:
             return
         if self.engine.training.regularizer is not None:
             state.anchor = self.weights.flat()
-        with seeded(rng.key(self.config.seed, "replay", window), self.ranks.device):
+        with seeded(rng.key(self.config.seed, "replay", window), self.ranks.device), evaluating(self.model):
             context = {"data": self.data, "model": self.model, "losses": self._row_losses}
             state.buffers = state.buffers.after(window, train, self.replay, self.config.seed, **context)
 

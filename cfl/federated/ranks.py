@@ -96,8 +96,16 @@ class Ranks:
     def from_first(self, value: Any) -> Any:
         """The first rank's `value`, on every rank."""
         if isinstance(value, Tensor):
-            return self.sum(value if self.is_first else value.zero_())
+            if self.size > 1:
+                torch.distributed.broadcast(value, 0)
+            return value
         return self.fabric.broadcast(value)
+
+    def copy_first(self, module: torch.nn.Module) -> None:
+        """Give every rank the first rank's parameters and buffers, frozen ones too."""
+        if self.size > 1:
+            for tensor in [*module.parameters(), *module.buffers()]:
+                tensor.data.copy_(self.from_first(tensor.data.contiguous().clone()))
 
     def precision(self) -> tuple[torch.dtype, torch.dtype | None, float]:
         """The dtype of the weights, that of the products under mixed precision, and the first loss scale."""

@@ -43,7 +43,7 @@ def summarize(run: Simulation) -> dict[str, Any]:
         "fgt_pooled": float(fgt["pooled"]),
         "fgt_pooled_error": error(best_checkpoint(pooled), -1),
         "fgt_mean": float(fgt["mean"]),
-        "fgt_by_window": fgt["by_window"].tolist(),
+        "fgt_by_window": fgt["by_window"].reshape(-1).tolist(),
         "fgt_error_by_window": [error(best[t - 1], -1, t) for t in windows],
         "best_checkpoint": best_checkpoint(pooled),
         "best_checkpoint_by_window": best,

@@ -23,6 +23,8 @@ class Server:
             parameter.grad = -deltas[name]
         try:
             self.optimizer.step()
+        except torch.OutOfMemoryError:
+            raise
         except (TypeError, RuntimeError) as error:
             raise CflError(
                 f"--federated.server_optimizer {type(self.optimizer).__name__} cannot step from a dense "

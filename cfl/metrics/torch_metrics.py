@@ -71,6 +71,7 @@ class Forgetting(LossMatrix):
 
     `compute` returns `by_window`, their `mean`, and `pooled`, which joins all windows' test sets into one.
     Pooled FgT compares only checkpoints at which every test set was evaluated.
+    With a single window, torchmetrics makes `by_window` a scalar.
     """
 
     def compute(self) -> dict[str, Tensor]:

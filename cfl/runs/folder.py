@@ -28,6 +28,12 @@ FORMAT_VERSION = 1
 # A run may continue with these keys changed: they say where it runs, not what it computes.
 FREE_KEYS = ("out_dir", "wandb.", "fabric.devices", "fabric.num_nodes")
 
+OUTPUTS = (
+    *(f"{name}.parquet" for name in ("losses", "*_losses", "rounds", "buffers", "accuracy", "attribution*")),
+    "model",
+    "model.safetensors",
+)
+
 Status = Literal["new", "running", "stopped", "failed", "finished"]
 
 
@@ -149,6 +155,8 @@ class RunFolder:
             | {name: metadata.version(name) for name in libraries},
             "data_fingerprint": data_fingerprint,
         }
+        for leftover in self._outputs():  # from an attempt that failed as it was finishing
+            files.remove(leftover)
         self._write_json("run.json", record | facts)
         files.write_text(self.path / "config.yaml", to_yaml(config))
 
@@ -158,9 +166,8 @@ class RunFolder:
         files.remove(self.path / "checkpoints")
 
     def _refuse_other_runs(self, config: Any) -> None:
-        if not (self.path / "run.json").exists():
-            names = ("config.yaml", "summary.json", "model", "checkpoints", "*.parquet", "model.safetensors")
-            for path in (path for name in names for path in self.path.glob(name)):
+        if not (self.path / "run.json").exists() or "identity" not in self.record():
+            for path in self._outputs("run.json", "config.yaml", "summary.json", "checkpoints"):
                 raise CflError(
                     f"{self.path} holds {path.name} but is not a cfl run folder. Choose another --out_dir."
                 )
@@ -171,6 +178,10 @@ class RunFolder:
                 f"{self.path} holds {'a finished' if self.finished else 'an unfinished'} run with another "
                 f"config:\n{changes}Choose another --out_dir, or delete that folder to start again.",
             )
+
+    def _outputs(self, *more: str) -> list[Path]:
+        """The tables and the model that are in the folder, and any of `more`."""
+        return [path for name in (*OUTPUTS, *more) for path in self.path.glob(name)]
 
     def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
         text = json.dumps(_plain({"format_version": FORMAT_VERSION, **content}), indent=2, ensure_ascii=False)

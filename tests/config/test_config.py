@@ -1,7 +1,9 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
 import yaml
 
 import cfl
@@ -81,7 +83,10 @@ def test_the_resolved_config_loads_as_itself(tmp_path):
     [
         ("--federated.cohort_sise 3", "Did you mean --federated.cohort_size?"),
         ("--data.synthetic.drif 0", "Did you mean --data.synthetic.drift?"),
-        ("--replay NoReplay --replay.size 3", "--replay.size is not a known key"),
+        (
+            "--replay NoReplay --replay.size 3",
+            "does not apply while --replay is NoReplay: add --replay CLASS",
+        ),
         (
             "--replay Uniform",
             "Give NoReplay, NaiveUniform, ApproximateUniform, FixedProportion, Unbounded, or",
@@ -98,6 +103,8 @@ def test_the_resolved_config_loads_as_itself(tmp_path):
         ("--federated.engine quick", "'auto', 'fast', 'reference'"),
         ("--model.name scratch:huge", "scratch:nano"),
         ("--config missing.yaml", "missing.yaml: no such file"),
+        ("--data ./rows.csv", "A file or table goes in --data.source"),
+        ("--model ../bert", "goes in --model.name"),
         ("--seed 1 2", "Expected a flag"),
     ],
 )
@@ -139,3 +146,28 @@ def test_help_loads_no_heavy_library():
 
 def test_every_public_name_exists():
     assert [getattr(cfl, name).__name__ for name in cfl.__all__] == cfl.__all__
+
+
+@pytest.mark.parametrize(
+    "key", ["seed", "federated.schedule", "federated.client_lr", "data.windows", "replay.size"]
+)
+def test_a_blank_value_is_refused_where_null_means_nothing(key):
+    with pytest.raises(cfl.CflError, match=f"--{key} cannot be null or blank"):
+        load(FitConfig, [{"replay": "NaiveUniform", key: None}])
+
+
+def test_numpy_values_and_classes_from_python():
+    keys = {
+        "seed": np.int64(1),
+        "federated.client_lr": np.float64(0.5),
+        "replay": cfl.NaiveUniform(np.int64(3)),
+    }
+    config = yaml.safe_load(to_yaml(load(FitConfig, [keys, {"federated.server_optimizer": torch.optim.SGD}])))
+    assert (config["seed"], config["federated"]["client_lr"], config["replay"]["size"]) == (1, 0.5, 3)
+    assert config["federated"]["server_optimizer"]["lr"] == 1
+
+
+def test_each_appended_callback_keeps_its_own_arguments():
+    flags = f"--callbacks+ {TAGGED} --callbacks.tag one --callbacks+ {TAGGED} --callbacks.tag two"
+    config = load(FitConfig, [{"callbacks+": TAGGED}], read_flags(flags.split())[1])
+    assert [plugin.build().tag for plugin in config.callbacks] == ["none", "one", "two"]

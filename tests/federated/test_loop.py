@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 import cfl
 from cfl.engines.base import DeviceJob, Step
 from cfl.federated.cohort import share_out
-from tests.toy import ToyData, toy_fit
+from tests.toy import Mean, ToyData, toy_fit
 
 # Device 0 trains on [4], device 1 on [8, 8, 8]; the test targets are 0 and 1.
 TWO_DEVICES = {"train": [[1], [3]], "targets": [4.0, 8.0, 8.0, 8.0, 0.0, 1.0]}
@@ -147,3 +147,53 @@ def test_ranks_get_the_largest_device_first():
     jobs = [DeviceJob(i, 1, size, [Step(np.arange(size), 0)]) for i, size in enumerate([2, 9, 4, 5, 1])]
     assert share_out(jobs, ToyData([[1]]), 2) == [[1, 0], [3, 2, 4]]
     assert share_out(jobs[:1], ToyData([[1]]), 3) == [[0], [], []]
+
+
+def test_a_run_of_one_window_has_forgotten_nothing(tmp_path, capsys, caplog):
+    caplog.set_level("INFO", "cfl")
+    run, _ = toy_fit(tmp_path, [[1]])
+    assert (run.summary["fgt_by_window"], run.summary["best_checkpoint_by_window"]) == ([0], [None])
+    assert "pooled" in capsys.readouterr().out
+
+
+def test_a_model_object_is_not_trained_in_place(tmp_path):
+    model = Mean()
+    paths = [path(toy_fit(tmp_path / name, **TWO_DEVICES, model=model)[1]) for name in "ab"]
+    assert paths == [[3.5], [3.5]] and model.w.item() == 0
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda terms: (terms, len(terms)),
+        lambda terms: terms.mean(),
+        lambda terms: (terms, torch.full((2,), 0.5)),
+    ],
+    ids=["one count for all", "only a mean", "fractional counts"],
+)
+def test_a_loss_of_the_wrong_form_is_refused(tmp_path, result):
+    class Wrong(Mean):
+        def loss(self, batch):
+            return result(super().loss(batch)[0])
+
+    with pytest.raises(cfl.CflError, match="loss must return two tensors"):
+        toy_fit(tmp_path, **TWO_DEVICES, model=Wrong)
+
+
+def test_a_helper_named_loss_and_a_step_without_an_index(tmp_path):
+    class Usual(Mean):
+        def loss(self, prediction, target):
+            return ((prediction - target) ** 2 / 2).mean()
+
+        def training_step(self, batch):
+            return self.loss(self.w, batch["target"])
+
+    assert path(toy_fit(tmp_path, **TWO_DEVICES, model=Usual)[1]) == [3.5]
+
+
+def test_a_strategy_sees_the_model_with_dropout_off(tmp_path):
+    class Looks(cfl.ReplayStrategy):
+        def select(self, held, rng):
+            return held.new[: int(not held.model.training)]
+
+    assert toy_fit(tmp_path, [[1, 1]], replay=Looks)[0].summary["stored_examples"] == 1

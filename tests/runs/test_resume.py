@@ -68,11 +68,24 @@ def test_a_finished_run_is_never_overwritten(tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_folder_of_other_files_is_left_alone(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "run.json", "model"])
+def test_a_folder_of_other_files_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("{}")
     with pytest.raises(cfl.CflError, match="is not a cfl run folder"):
         toy_fit(tmp_path, [[1]])
-    assert contents(tmp_path) == {tmp_path / "config.yaml": b"mine"}
+    assert contents(tmp_path) == {tmp_path / name: b"{}"}
+
+
+def test_a_failed_attempts_tables_do_not_leak_into_the_next_run(tmp_path):
+    class Fails(cfl.Callback):
+        def on_fit_end(self, run):
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        toy_fit(tmp_path, [[1, 1]], attribution={"enabled": True}, callbacks=[Fails()])
+    assert list(tmp_path.glob("attribution*"))
+    toy_fit(tmp_path, [[1, 1]])
+    assert not list(tmp_path.glob("attribution*"))
 
 
 def test_edited_data_is_refused_and_loses_nothing(tmp_path):
