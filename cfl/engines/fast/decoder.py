@@ -20,13 +20,8 @@ class CrossEntropy:
     def __init__(
         self, layers: Layers, decoder: nn.Linear, x: Tensor, labels: Tensor, segments: Segments
     ) -> None:
-        self.layers, self.decoder, self.x, self.labels, self.segments = (
-            layers,
-            decoder,
-            x,
-            labels[:, None],
-            segments,
-        )
+        self.layers, self.decoder, self.segments = layers, decoder, segments
+        self.x, self.labels = x, labels[:, None]
         pieces = len(decoder.weight)
         # The columns that align the rows get a bias of −∞, and so a probability of 0.
         bias = nn.functional.pad(
@@ -38,9 +33,9 @@ class CrossEntropy:
 
         top = self.wide.amax(1, keepdim=True)
         shortfall = top - self.wide.gather(1, self.labels)
-        self.sums = (
-            torch.add(top * -LOG2_E, self.wide, alpha=LOG2_E, out=self.wide).exp2_().sum(1, keepdim=True)
-        )
+        # exp(logit − top), in base 2, which is quicker on a CPU.
+        torch.add(top * -LOG2_E, self.wide, alpha=LOG2_E, out=self.wide).exp2_()
+        self.sums = self.wide.sum(1, keepdim=True)
         self.losses = (shortfall.double() + self.sums.double().log())[:, 0]
 
     def backward(self, scales: Tensor) -> Tensor:

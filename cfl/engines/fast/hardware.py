@@ -22,7 +22,7 @@ def launch_flops(device: torch.device) -> float:
 
 
 def automatic_budget(device: torch.device, model_bytes: int) -> int:
-    """Bytes for one group. A GPU is filled; on a CPU a larger group only falls out of the cache."""
+    """Bytes for one group. A GPU is filled; a CPU gains little from a larger group."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory * 2 // 5
     return 128 * MB + 3 * model_bytes

@@ -51,9 +51,8 @@ class Layers:
     def record_look_up(self, table: nn.Embedding, ids: np.ndarray, segments: Segments, g: Tensor) -> None:
         if table.weight.requires_grad:
             rows, decoder = Rows(g, ids, segments, table.padding_idx), self.gradients.get(table.weight)
-            self.gradients[table.weight] = (
-                Tied(decoder, rows) if isinstance(decoder, Dense | Factored) else rows
-            )
+            tied = Tied(decoder, rows) if isinstance(decoder, Dense | Factored) else None
+            self.gradients[table.weight] = tied or rows
 
     def linear(self, layer: nn.Linear, x: Tensor, segments: Segments) -> Tensor:
         return _Linear.apply(x, self, layer, segments)
