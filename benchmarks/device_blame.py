@@ -67,6 +67,7 @@ def main():
             run.table("attribution_devices").query("probe == 1 and trained_on == 2").set_index("device_id")
         )
         attributed = run.table("attribution_totals").query("probe == 1 and trained_on == 2").attributed.item()
+        print(f"Window 1's test loss by checkpoint: {run.loss_matrix[1].round(3).tolist()}")
     devices["per_example"] = devices.contribution / devices.examples
     devices["rank_per_example"] = devices.per_example.rank(ascending=False).astype(int)
     devices["rank_in_total"] = devices.contribution.rank(ascending=False).astype(int)

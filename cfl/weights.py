@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
+
+
+def norm(tensors: Iterable[Tensor]) -> Tensor:
+    """The L2 norm of all elements, in float64: on a CPU, float32 is 0.1 % low for BERT-base's embeddings."""
+    norms = [torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in tensors]
+    return torch.linalg.vector_norm(torch.stack(norms))
 
 
 class Weights:

@@ -32,7 +32,6 @@ class ModelRegularizer(Regularizer):
         self.mu = mu
 
     def penalty(self, parameters: dict[str, Tensor], anchor: dict[str, Tensor]) -> Tensor:
-        import torch
+        from cfl.weights import norm
 
-        norms = [torch.linalg.vector_norm(value - anchor[name]) for name, value in parameters.items()]
-        return self.mu * torch.linalg.vector_norm(torch.stack(norms))
+        return self.mu * norm(value - anchor[name] for name, value in parameters.items())

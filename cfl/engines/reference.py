@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from cfl.engines.base import CohortUpdate, DeviceJob, Engine, Step
 from cfl.models.losses import batch_loss, seeded
-from cfl.weights import Weights
+from cfl.weights import Weights, norm
 
 
 class ReferenceEngine(Engine):
@@ -71,12 +71,12 @@ class ReferenceEngine(Engine):
             if training.regularizer is not None and anchors is not None:
                 loss = loss + training.regularizer.penalty(parameters, anchors)
             grads = torch.autograd.grad(loss * scale, tensors, materialize_grads=True)
-            norm = float(nn.utils.get_total_norm(grads)) / scale
-            if math.isfinite(norm) or scale <= 1:
+            size = float(norm(grads)) / scale
+            if math.isfinite(size) or scale <= 1:
                 break
             scale /= 2
 
-        clip = 1.0 if training.clip_norm is None else min(1.0, training.clip_norm / (norm + 1e-6))
+        clip = 1.0 if training.clip_norm is None else min(1.0, training.clip_norm / (size + 1e-6))
         with torch.no_grad():
             torch._foreach_add_(tensors, grads, alpha=-training.lr * clip / scale)
-        return float(sums.detach().sum()) if math.isfinite(norm) else math.nan, int(counts.sum()), scale
+        return float(sums.detach().sum()) if math.isfinite(size) else math.nan, int(counts.sum()), scale

@@ -29,6 +29,7 @@ from cfl.models.losses import evaluating, seeded
 from cfl.runs.checkpoint import Checkpoints
 from cfl.runs.folder import RunFolder
 from cfl.runs.signals import StopRequest, stopped
+from cfl.weights import norm
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class Simulation:
             "examples": sum(job.examples for job in jobs),
             "train_loss": float(ratio(update.loss_sums.sum(), update.counts.sum())),
             "train_count": int(update.counts.sum()),
-            "update_norm": math.hypot(*(part.norm() for part in mean_delta.split(1 << 16))),
+            "update_norm": float(norm(mean_delta.split(1 << 20))),
             "largest_weight": max((job.weight / update.total_weight for job in jobs), default=math.nan),
             "seconds": time.perf_counter() - started,
         }

@@ -32,7 +32,7 @@ def instability(losses: np.ndarray, errors: np.ndarray, rounds: Sequence[dict[st
         warnings.append(
             f"One device dominates {len(dominated)} of {len(rounds)} rounds, with up to "
             f"{worst['largest_weight']:.0%} of the cohort's weight (round {worst['round']}). FgT may reflect that "
-            "device alone. Cap it with --federated.max_examples_per_device, such as 32."
+            "device alone. Set or lower --federated.max_examples_per_device, or raise --federated.cohort_size."
         )
     return warnings
 

@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+from cfl.weights import norm
+
+
+def test_the_norm_of_a_large_tensor_is_exact():
+    large = torch.full((4_000_000,), 0.1)
+    assert float(norm([large, large[:1] * 1500])) == pytest.approx(250, rel=1e-7)
