@@ -67,7 +67,7 @@ def with_paths_resolved(config: FitConfig) -> FitConfig:
 
     def absolute(plugin: Plugin, *names: str) -> Plugin:
         given = {name: plugin.arguments.get(name) for name in names if plugin.class_path in plugin.slot.names}
-        found = {n: os.path.abspath(os.path.expanduser(p)) for n, p in given.items() if _is_local(n, p)}
+        found = {n: os.path.abspath(os.path.expanduser(str(p))) for n, p in given.items() if _is_local(n, p)}
         recorded = None if plugin.recorded is None else {**plugin.recorded, **found}
         return dataclasses.replace(plugin, arguments={**plugin.arguments, **found}, recorded=recorded)
 
@@ -85,7 +85,7 @@ def _is_local(key: str, value: Any) -> bool:
 
 
 def _defences(config: FitConfig) -> tuple[ReplayStrategy, Regularizer | None]:
-    replay, regularizer = config.replay.build(), config.regularizer and config.regularizer.build()
+    replay, regularizer = config.replay.build(), config.regularizer.build() if config.regularizer else None
     if config.federated.schedule == "continual":
         return replay, regularizer
     if regularizer or type(replay) is not NoReplay:

@@ -7,20 +7,19 @@ signatures of exactly those classes.
 from __future__ import annotations
 
 import dataclasses
-import datetime
-import difflib
 import inspect
 import json
 import os
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import docstring_parser
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentParser, Namespace
 
+from cfl.config.checking import check, plain
 from cfl.config.layers import flatten, parse_yaml, read_file
 from cfl.config.plugins import Plugin, Slot, import_object
 from cfl.errors import CflError, require
@@ -41,7 +40,7 @@ def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] |
         if owner in choices and not any(action.dest.startswith(f"{owner}.") for action in parser._actions):
             now = getattr(choices[owner], "__name__", choices[owner] or "null")
             raise CflError(f"--{key} does not apply while --{owner} is {now}: add --{owner} CLASS.")
-    built, recorded = _parse(parser, values)
+    built, recorded = check(parser, values)
     plugins = {s.key: _plugin(s, choices[s.key], built.get(s.key), recorded) for s in _slots(schema)}
     return _build(schema, "", built, plugins | lists)
 
@@ -118,7 +117,7 @@ def _choice(slot: Slot, value: Any) -> Any:
     return value
 
 
-def _is_class(choice: Any) -> bool:
+def _is_class(choice: Any) -> TypeGuard[str | type]:
     return isinstance(choice, str | type)
 
 
@@ -142,71 +141,6 @@ def _add_arguments(container: Any, slot: Slot, choice: str | type) -> None:
     container.add_class_arguments(cls, slot.key, as_group=False, skip=skip, fail_untyped=False)
 
 
-def _parse(parser: ArgumentParser, values: Mapping[str, Any]) -> tuple[Namespace, dict[str, Any]]:
-    """The checked values: as objects, and as YAML can hold them."""
-    hints = {a.dest: getattr(a, "_typehint", Any) for a in parser._actions if a.dest != "help"}
-    keys, given = list(hints), Namespace()
-    for key, value in values.items():
-        value = _plain(value)
-        require(
-            value is not None or _takes_null(hints.get(key, Any)),
-            f"--{key} cannot be null or blank. Give it a value, or leave it out.",
-        )
-        owner = next((known for known in keys if key.startswith(f"{known}.")), None)
-        is_group = owner is not None and any(known.startswith(f"{owner}.") for known in keys)
-        if key not in keys and (owner is None or is_group):
-            if value in ({}, None) and any(known.startswith(f"{key}.") for known in keys):
-                continue
-            raise CflError(_unknown_key(key, keys))
-        given[key] = value if key in keys else _typed(value)
-    try:
-        parsed = parser.parse_object(given.as_dict())
-        recorded = yaml.safe_load(parser.dump(parsed, skip_unset=False))
-        return parser.instantiate(parsed), recorded
-    except (ArgumentError, TypeError) as error:
-        raise CflError(_bad_value(str(error), parser, values)) from error
-
-
-def _takes_null(hint: Any) -> bool:
-    return hint is Any or any(part in (Any, type(None)) for part in typing.get_args(hint))
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's values as Python's, and a path or a date as text."""
-    if isinstance(value, os.PathLike | datetime.date):
-        return str(value)
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.tolist() if type(value).__module__ == "numpy" else value
-
-
-def _typed(value: Any) -> Any:
-    """An entry of a mapping has no declared type, so text that spells a number or a truth value is one."""
-    with suppress(TypeError, ValueError):
-        return json.loads(value)
-    return value
-
-
-def _unknown_key(key: str, keys: Sequence[str]) -> str:
-    group = key.rpartition(".")[0]
-    if inside := [known for known in keys if known.startswith(f"{key}.")]:
-        return f"--{key} is a group of keys. Set one of them, such as --{inside[0]}."
-    if close := difflib.get_close_matches(key, keys, 1, 0.8):
-        return f"--{key} is not a known key. Did you mean --{close[0]}?"
-    siblings = [known.rpartition(".")[2] for known in keys if known.rpartition(".")[0] == group]
-    listing = f"Here {group} has: {', '.join(siblings)}." if group and siblings else "--help lists them all."
-    return f"--{key} is not a known key. {listing}"
-
-
-def _bad_value(message: str, parser: ArgumentParser, values: Mapping[str, Any]) -> str:
-    for action in parser._actions:
-        if action.dest in values and f'key "{action.dest}"' in message:
-            hint = getattr(action, "_typehint", None)
-            kind = hint.__name__ if type(hint) is type else str(hint).replace("typing.", "")
-            return f"--{action.dest} cannot be {values[action.dest]!r}. Its type is {kind}."
-    return message
-
-
 def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict[str, Any]) -> Plugin | None:
     if choice is None:
         return None
@@ -224,7 +158,7 @@ def _arguments_of(instance: Any) -> dict[str, Any]:
     """The constructor arguments that an object keeps under their own names."""
     holder = getattr(instance, "options", instance)
     values = {
-        name: _plain(getattr(holder, name, ...)) for name in inspect.signature(type(instance)).parameters
+        name: plain(getattr(holder, name, ...)) for name in inspect.signature(type(instance)).parameters
     }
     recorded = {}
     for name, value in values.items():
@@ -251,13 +185,14 @@ def _plugin_list(slot: Slot, values: dict[str, Any]) -> list[Plugin | None]:
         parser = ArgumentParser(exit_on_error=False)
         if _is_class(choice):
             _add_arguments(parser, slot, choice)
-        built, recorded = _parse(parser, layer)
+        built, recorded = check(parser, layer)
         plugins.append(_plugin(slot, choice, built.get(slot.key), recorded or {}))
     return plugins
 
 
 def _build(schema: type[Config], prefix: str, built: Namespace, plugins: Mapping[str, Any]) -> Config:
-    groups, arguments = _groups(schema), {}
+    groups = _groups(schema)
+    arguments: dict[str, Any] = {}
     for name in typing.get_type_hints(schema):
         key = prefix + name
         if name in groups:

@@ -39,7 +39,7 @@ class Cohorts:
         new = self.train.of(device, None if self.static else self.window)
         rows = generator.permutation(np.concatenate([new, self.buffers.of(device)]))
         rows = rows[: config.max_examples_per_device]
-        steps = []
+        steps: list[Step] = []
         for epoch in range(config.local_epochs):
             rows = generator.permutation(rows) if epoch else rows
             for start in range(0, len(rows), config.client_batch_size):

@@ -133,7 +133,7 @@ class Simulation:
         return whole, int(signals.max()), bool(votes.any())
 
     def _check_finite(self, jobs: Sequence[DeviceJob], update: CohortUpdate, index: int) -> None:
-        for position in np.flatnonzero(~np.isfinite(update.loss_sums)):
+        for position in np.flatnonzero(~np.isfinite(update.loss_sums)).tolist():
             raise CflError(
                 f"The loss or its gradient is not finite in window {self.state.window}, round {index}, "
                 f"on device {self.data.partition.device_ids[jobs[position].device]!r}. {CALMER}"

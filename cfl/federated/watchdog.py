@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 
@@ -76,7 +77,8 @@ def _exit(rank: int, cause: str) -> None:
 class _Watchdog:
     def __init__(self, ranks: Ranks, note_failure: Callable[[str], None]) -> None:
         self.ranks, self.note_failure = ranks, note_failure
-        self.store = dist.PrefixStore("cfl", dist.distributed_c10d._get_default_store().clone())
+        shared: Any = dist.distributed_c10d._get_default_store()
+        self.store = dist.PrefixStore("cfl", shared.clone())  # a connection of its own
         self.done = threading.Event()
         self.thread = threading.Thread(target=self._watch, daemon=True)
         self.thread.start()

@@ -29,7 +29,8 @@ def batch_loss(module: Any, data: FederatedData, rows: np.ndarray, key: int | No
         field: tensor.to(parameter.device, parameter.dtype if tensor.is_floating_point() else None)
         for field, tensor in batch.items()
     }
-    loss_arguments, step_arguments = _arguments(type(module))
+    cls: Any = type(module)
+    loss_arguments, step_arguments = _arguments(cls)
     if loss_arguments == 1:
         return _checked(module.loss(batch), len(rows), name)
     require(step_arguments, f"{name} needs a method loss(batch) or training_step(batch, batch_idx).")

@@ -6,6 +6,7 @@ import transformers
 from lightning.pytorch import LightningModule
 
 import cfl
+from benchmarks.device_blame import PLANTED, WrongLabels
 from cfl.attribution.groups import group_of
 from tests.toy import SMALL_TEXT_RUN, Recorder, same_weights, toy_fit
 
@@ -123,3 +124,25 @@ def test_layer_groups(kind):
     blocks = {f"block {i} {part}": n for i in (1, 2) for part, n in [("attention", 8), ("feed-forward", 4)]}
     embeddings = 2 if kind == "distilbert" else 3
     assert tensors.value_counts().to_dict() == blocks | {"embeddings": embeddings, "norms": 12, "head": 3}
+
+
+class Softmax(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(28 * 28, 10)
+
+    def loss(self, batch):
+        logits = self.linear(batch["image"].flatten(1))
+        return torch.nn.functional.cross_entropy(logits, batch["label"], reduction="none"), torch.ones(
+            len(logits)
+        )
+
+
+def test_devices_with_wrong_labels_for_an_old_task_rank_first(tmp_path, real_data):
+    data = {"class_path": WrongLabels, "scenario": "idl", "root": real_data, "download": False, "devices": 20}
+    data |= {"max_train_examples": 1000, "max_test_examples": 256}
+    keys = {"federated.client_lr": 0.05, "federated.rounds_per_window": 3, "wandb.mode": "disabled"}
+    run = cfl.fit(keys, data=data, model=Softmax, out_dir=tmp_path, attribution=BY_DEVICE)
+    devices = run.table("attribution_devices").query("probe == 1").set_index("device_id")
+    ranked = (devices.contribution / devices.examples).nlargest(PLANTED)
+    assert sorted(ranked.index) == [f"device-{i:02d}" for i in range(PLANTED)]
