@@ -191,7 +191,7 @@ class AttributionConfig:
     by_device: bool = False
     rule: Literal["left", "trapezoid", "adaptive"] = "adaptive"
     probe_size: int = 256
-    tolerance: float = 0.002
+    tolerance: float = 0.001
 
     def __post_init__(self) -> None:
         at_least(1, "attribution", self, "probe_size")

@@ -15,7 +15,7 @@ RUN = {
     "train": [[2, 2, 2], [3, 0, 1]],
     "replay": {"class_path": "ApproximateUniform", "size": 2},
     "regularizer": "ModelRegularizer",
-    "attribution": {"enabled": True},
+    "attribution": {"enabled": True, "tolerance": 0.002},
     "federated": {"rounds_per_window": 2, "server_optimizer": {"class_path": "Adam", "lr": 0.5}},
 }
 
