@@ -66,8 +66,6 @@ class Ranks:
         if not chosen:
             torch.set_num_threads(threads_per_rank(local_ranks))
             os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
-        logging.getLogger("lightning.fabric.utilities.rank_zero").setLevel(logging.WARNING)
-        logging.getLogger("lightning.fabric.utilities.distributed").setLevel(logging.WARNING)
         try:
             self.fabric.launch()
         except (ValueError, RuntimeError) as error:

@@ -53,9 +53,13 @@ def launched(ranks: Ranks, note_failure: Callable[[str], None]) -> Iterator[None
             sys.exit(0)  # the first rank's exit status speaks for the run
         raise
     except BaseException as error:
-        watchdog.fail(error)
         if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
-            raise CflError(f"Rank {ranks.index} lost another rank, which was killed or crashed.") from error
+            lost = CflError(f"Rank {ranks.index} lost another rank, which was killed or crashed.")
+            watchdog.fail(lost, linger=False)  # Fabric is about to kill this rank too
+            if ranks.is_first:
+                note_failure(str(lost))
+            raise lost from error
+        watchdog.fail(error)
         raise
     else:
         watchdog.leave()
@@ -83,11 +87,11 @@ class _Watchdog:
         self.thread = threading.Thread(target=self._watch, daemon=True)
         self.thread.start()
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, linger: bool = True) -> None:
         self._stop_watching()
         with suppress(RuntimeError):
             self.store.compare_set("cause", "", f"rank {self.ranks.index} failed: {describe(error)}")
-        time.sleep(LINGER_SECONDS)
+        time.sleep(LINGER_SECONDS if linger else 0)
 
     def leave(self) -> None:
         """End together: the second barrier keeps the store alive until no rank is watching it."""

@@ -1,6 +1,7 @@
 """Real processes, connected by Fabric over loopback."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -74,14 +75,14 @@ def test_a_signal_to_any_rank_stops_all_and_another_number_of_ranks_continues(tm
     [
         ("1,raise", "rank 0 stops because rank 1 failed: the toaster is on fire"),
         ("0,raise", "rank 1 stops because rank 0 failed: the toaster is on fire"),
-        ("1,SIGKILL", "killed"),
+        ("1,SIGKILL", "killed or crashed|terminated with code -9"),  # Fabric may notice first
         ("0,SIGKILL", "killed or crashed"),
     ],
 )
 def test_when_one_rank_dies_all_exit_with_the_cause(tmp_path, mishap, message):
     result = launch(tmp_path, 2, mishap)
     assert result.returncode != 0
-    assert message in result.stderr
+    assert re.search(message, result.stderr)
     if "raise" in mishap:
         assert "Traceback" not in result.stderr
         assert "toaster" in (tmp_path / "error.txt").read_text()
