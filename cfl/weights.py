@@ -9,8 +9,12 @@ from torch import Tensor, nn
 
 
 def norm(tensors: Iterable[Tensor]) -> Tensor:
-    """The L2 norm of all elements, in float64: on a CPU, float32 is 0.1 % low for BERT-base's embeddings."""
-    norms = [torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in tensors]
+    """The L2 norm of all elements, by rows and then in float64.
+
+    One float32 norm is 0.1 % low on a CPU for BERT-base's embeddings, and a float64 copy of them is slow.
+    """
+    rows = (torch.linalg.vector_norm(tensor, dim=-1) if tensor.dim() > 1 else tensor for tensor in tensors)
+    norms = [torch.linalg.vector_norm(row, dtype=torch.float64) for row in rows]
     return torch.linalg.vector_norm(torch.stack(norms))
 
 
