@@ -50,6 +50,7 @@ class Contest(TaskSequence):
 
 def measure(scenario, args):
     keys = {"data.root": args.root, "epochs_per_task": args.epochs, "max_tasks": 2, "accelerator": "cpu"}
+    keys |= {"data.max_train_examples": args.examples, "data.max_test_examples": 256}
     keys |= {"attribution.enabled": False, "checkpoint.every_seconds": 1e9}
     config = load(LocalizeConfig, [f"configs/mnist_{scenario}.yaml", *args.config], keys)
     with tempfile.TemporaryDirectory() as folder:
@@ -77,7 +78,8 @@ def measure(scenario, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--root", help="the folder that holds mnist/ and fashion-mnist/")
-    parser.add_argument("--epochs", type=int, default=2, help="per task")
+    parser.add_argument("--epochs", type=int, default=1, help="per task")
+    parser.add_argument("--examples", type=int, default=19_200, help="the most training examples of a task")
     parser.add_argument("--config", action="append", default=[], help="stacked on each scenario's config")
     parser.add_argument("--out", type=Path, default=Path("docs/results/attribution_cost.csv"))
     args = parser.parse_args()

@@ -16,6 +16,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.ticker import LogLocator
 from safetensors.torch import load_file
 
 from cfl import rng
@@ -103,17 +104,19 @@ def draw(table, path):
             top.plot(line["new_loss"], line["old_loss"], label=choice, **style)
             bottom.plot(line.index[1:], line["old_loss"].iloc[1:], **style)
         for percent, text, offset, side in (
-            (0, "none reset", (0, 7), "left"),
-            (100, "all reset", (0, -13), "right"),
+            (0, "0 %", (-5, -3), "right"),
+            (100, "100 %", (0, -13), "center"),
         ):
             point = line.loc[percent, ["new_loss", "old_loss"]].tolist()
             top.annotate(text, point, offset, textcoords="offset points", ha=side, fontsize=9)
         top.set(title=TITLES[scenario], xlabel="Loss on the new task (nats)", xscale="log", yscale="log")
-        top.margins(0.08, 0.12)
+        top.margins(0.14, 0.12)
         bottom.set(xlabel="Parameters reset (%)", xscale="log", yscale="log")
         for axis in (top, bottom):
             axis.grid(alpha=0.25)
             for scale in (axis.xaxis, axis.yaxis):
+                low, high = scale.get_view_interval()
+                scale.set_major_locator(LogLocator(subs=(1, 3) if high < 500 * low else (1,)))
                 scale.set_major_formatter("{x:g}")
                 scale.set_minor_formatter("")
     for axis in axes[:, 0]:

@@ -158,8 +158,9 @@ class ForgettingAttribution(Callback):
 
     @property
     def state_key(self) -> str:
-        rule = next(iter(self._integrals.values())).rule
-        return self._generate_state_key(probes=list(self._integrals), rule=rule)
+        first = next(iter(self._integrals.values()))
+        settings = {name: getattr(first, name) for name in ("rule", "tolerance", "per_element")}
+        return self._generate_state_key(probes=list(self._integrals), **settings)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -83,6 +83,9 @@ def accelerator_of(config: LocalizeConfig) -> str:
 
 def train(module: LightningModule, batches: Batches, callbacks: Sequence[Callback], accelerator: str) -> None:
     """One Trainer run over `batches`."""
+    # Freeing one large block makes glibc keep that much heap. Otherwise it hands every step's activations
+    # back to the kernel, and faulting them in again is slow.
+    torch.empty(30 * 2**20, dtype=torch.uint8)
     with _quietly(), _repeatable():
         trainer = Trainer(
             accelerator=accelerator,

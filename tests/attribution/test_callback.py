@@ -259,6 +259,13 @@ assert attribution.totals()["attributed"].item() == pytest.approx(change.item(),
     subprocess.run([sys.executable, "ddp.py"], cwd=tmp_path, env=environment, check=True, timeout=300)
 
 
+def test_callbacks_with_different_settings_share_a_trainer():
+    settings = [{}, {"tolerance": 0.1}, {"rule": "left"}, {"per_element": False}]
+    callbacks = [ForgettingAttribution([OLD], example_losses, **options) for options in settings]
+    fit(Net(), *callbacks, max_epochs=1)
+    assert len({callback.totals()["true_change"].item() for callback in callbacks}) == 1
+
+
 def test_a_second_fit_continues_the_path_and_another_module_gets_a_warning():
     attribution = ForgettingAttribution(iter([OLD]), example_losses)
     change = losses_of(fit(fit(Net(), attribution), attribution), OLD).mean() - losses_of(Net(), OLD).mean()
