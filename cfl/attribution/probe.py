@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cfl.errors import require
+from cfl.metrics.fgt import paired_error
 from cfl.models.losses import evaluating, seeded
 from cfl.weights import Weights
 
@@ -65,15 +66,11 @@ def standard_error(
     sums, and its error is that of a ratio estimator. With `population`, the size of the test set that the
     probe was drawn from, it is the error against that set's change. NaN for fewer than two examples.
     """
-    changes = np.asarray(after, np.float64) - np.asarray(before, np.float64)
-    size = len(changes)
-    terms = np.ones(size) if counts is None else np.asarray(counts, np.float64)
+    first, last = np.asarray(before, np.float64), np.asarray(after, np.float64)
+    terms = np.ones(len(first)) if counts is None else np.asarray(counts, np.float64)
     require(terms.sum() > 0, "The probe is empty. Give it at least one example with a target.")
-    if size < 2:
-        return math.nan
-    deviations = changes - terms * changes.sum() / terms.sum()
-    unsampled = 1.0 if population is None else max(0.0, 1 - size / population)
-    return float(math.sqrt(unsampled * size / (size - 1) * np.square(deviations).sum()) / terms.sum())
+    unsampled = 1.0 if population is None else max(0.0, 1 - len(first) / population)
+    return float(math.sqrt(unsampled) * paired_error(first, last, terms))
 
 
 class _Holder(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cfl.attribution.integral import Shares
 from cfl.errors import require
-from cfl.files import atomic
+from cfl.runs.folder import RunFolder
 
 _KEYS = ["probe", "trained_on"]
 _BY_TENSOR = [*_KEYS, "parameter", "elements", "contribution", "units"]
@@ -91,11 +91,5 @@ def series_table(records: Sequence[Record], shapes: Mapping[str, Sequence[int]])
 
 def write_attribution(folder: Path, records: Sequence[Record], shapes: Mapping[str, Sequence[int]]) -> None:
     """Write both tables. `shapes` gives each tensor's shape, in the order of the flat weights."""
-    write_table(folder / "attribution.parquet", tensor_table(records, shapes))
-    write_table(folder / "attribution_totals.parquet", totals_table(records))
-
-
-def write_table(target: Path, table: pd.DataFrame) -> None:
-    """Replace `target` with `table` in one step."""
-    with atomic(target) as path:
-        table.to_parquet(path, index=False)
+    RunFolder(folder).write_table("attribution", tensor_table(records, shapes))
+    RunFolder(folder).write_table("attribution_totals", totals_table(records))

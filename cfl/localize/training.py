@@ -21,7 +21,7 @@ from cfl.data.scenarios import Task, to_batch
 from cfl.errors import require
 from cfl.localize.config import LocalizeConfig
 from cfl.models.cnn import CNN
-from cfl.models.losses import evaluating, seeded
+from cfl.models.losses import evaluating, repeatable, seeded
 
 _CHUNK = 128  # examples per evaluation batch: more outgrow a core's cache, and are slower
 
@@ -86,7 +86,7 @@ def train(module: LightningModule, batches: Batches, callbacks: Sequence[Callbac
     # Freeing one large block makes glibc keep that much heap. Otherwise it hands every step's activations
     # back to the kernel, and faulting them in again is slow.
     torch.empty(30 * 2**20, dtype=torch.uint8)
-    with _quietly(), _repeatable():
+    with _quietly(), repeatable():
         trainer = Trainer(
             accelerator=accelerator,
             devices=1,
@@ -117,11 +117,6 @@ def evaluate(module: CNN, task: Task) -> dict[str, float]:
             loss_sum += float(torch.nn.functional.cross_entropy(logits, batch["label"], reduction="sum"))
             correct += int((logits.argmax(1) == batch["label"]).sum())
     return {"loss_sum": loss_sum, "count": len(task.test.labels), "correct": correct}
-
-
-def _repeatable() -> Any:
-    """On a GPU, convolutions that give the same bits every time, in full float32."""
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 @contextmanager
