@@ -12,8 +12,10 @@ from tests.toy import SMALL_TEXT_RUN, assert_same_results, flags
 
 @pytest.mark.parametrize(
     "keys",
-    [{"federated.server_optimizer": "Adam"}, {"attribution.by_device": True}],
-    ids=["adam", "by device"],
+    [
+        pytest.param({"federated.server_optimizer": "Adam"}, id="adam"),
+        pytest.param({"attribution.by_device": True}, id="by device", marks=pytest.mark.slow),
+    ],
 )
 def test_kill_9_at_20_random_moments_changes_nothing(tmp_path, keys):
     keys = SMALL_TEXT_RUN | keys | {"federated.rounds_per_window": 20, "checkpoint.every_seconds": 0}
