@@ -2,7 +2,8 @@
 
     python benchmarks/ranks.py [flags of cfl fit]
 
-It alternates whole `cfl fit` commands on the same cohorts, and compares their rounds' wall time.
+It alternates whole `cfl fit` commands on the same cohorts, and compares their rounds' wall time. It also
+runs two one-rank commands side by side: what they lose to each other caps the gain on this machine.
 """
 
 import os
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import cfl
 
@@ -37,6 +39,8 @@ if __name__ == "__main__":
     ratios = []
     for _ in range(3):
         one, two = seconds_per_round(1), seconds_per_round(2)
+        with ThreadPoolExecutor() as pool:
+            ceiling = 2 * one / statistics.mean(pool.map(seconds_per_round, [1, 1]))
         ratios.append(one / two)
-        print(f"one rank {one:.3f} s, two ranks {two:.3f} s: {one / two:.2f}x", flush=True)
+        print(f"one rank {one:.3f} s, two {two:.3f} s: {one / two:.2f}x; ceiling {ceiling:.2f}x", flush=True)
     print(f"median: {statistics.median(ratios):.2f}x")
