@@ -25,6 +25,8 @@ def attempt(arguments, out_dir, lifetime=None):
     if not (pid := os.fork()):
         restore = cfl.federated.loop.Simulation.restore
         cfl.federated.loop.Simulation.restore = lambda run: (os.write(signal_ready, b"."), restore(run))[1]
+        if lifetime is not None:  # however quick the machine, this attempt ends by being killed
+            cfl.runs.folder.RunFolder.finish = lambda *_: time.sleep(600)
         os._exit(main(["fit", *arguments, "--out_dir", str(out_dir)]))
     os.close(signal_ready)
     os.read(ready, 1)
