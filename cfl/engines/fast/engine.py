@@ -71,7 +71,8 @@ class FastEngine(Engine):
         self.parameters = list(self.weights.parameters.values())
         self.network = Network(Architecture.of(module.net))
         if self.network.model.words.weight.is_cpu:
-            hardware.reserve_heap(self.budget_bytes + 2 * sum(each.nbytes for each in self.parameters))
+            # Twice the budget, since a block that finds no gap in the heap is faulted in anew at each step.
+            hardware.reserve_heap(2 * self.budget_bytes + 2 * sum(each.nbytes for each in self.parameters))
 
     @property
     def budget_bytes(self) -> int:
