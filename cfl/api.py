@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cfl.config import flatten, load
+from cfl.config.resolve import Layer
 from cfl.config.schema import FitConfig
 from cfl.messages import show_messages
 from cfl.runs.run import Run, load_run
-
-Layer = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: Any) -> Run:

@@ -25,7 +25,8 @@ from cfl.config.plugins import Plugin, Slot, import_object
 from cfl.errors import CflError, require
 
 Config = TypeVar("Config")
-Files = Iterable[str | os.PathLike[str] | Mapping[str, Any]]
+Layer = str | os.PathLike[str] | Mapping[str, Any]
+Files = Iterable[Layer]
 
 
 def load(schema: type[Config], files: Files = (), overrides: Mapping[str, Any] | None = None) -> Config:

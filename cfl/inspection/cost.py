@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from cfl.config.schema import FitConfig
+from cfl.engines.fast.hardware import MB, cpu_budget
 from cfl.inspection.replay import Load
 from cfl.models.sizes import scratch_size
 
-MB = 2**20
 START_SECONDS = 10.0
 LIBRARY_BYTES = 600 * MB
 # Work other than large matrix products, as the FLOPs that such a product does in the same time.
@@ -164,7 +164,7 @@ def _memory(config: FitConfig, data: Any, shape: Shape) -> dict[str, float]:
     return {
         "libraries": LIBRARY_BYTES,
         "weights": weights * (max(_server_copies(config) + 4, 6 * bool(config.warmup.epochs)) + probes),
-        "batches": 256 * MB + 3 * weights if budget is None else budget * MB,
+        "batches": cpu_budget(weights) if budget is None else budget * MB,
         "data": _folder_bytes(data.cache_folders[-1]) + 8 * held_out * (data.partition.windows + 1),
     }
 

@@ -110,9 +110,8 @@ class Planner:
         by_row = lengths, self._masked(lengths), self._row_costs(lengths)
         tokens, masked, numbers = (np.add.reduceat(values.astype(float), starts) for values in by_row)
         steps, layers = np.array([len(job.steps) for job in jobs]), len(self.model.blocks)
-        encoded = (
-            tokens - (tokens - masked) * 5 / 6 / layers
-        )  # most of the last layer sees masked tokens only
+        # Most of the last layer sees masked tokens only.
+        encoded = tokens - (tokens - masked) * 5 / 6 / layers
         costs = 3 * (encoded * self.encoder.size + masked * self.decoder.size) + NUMBER_COST * numbers
         for kind, count in ((self.decoder, masked), (self.encoder, tokens)):
             corrections = kind.corrections(steps, count**2 * (1 - 1 / steps))

@@ -9,9 +9,12 @@ import ctypes
 import os
 import platform
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:  # `cfl inspect` reads the CPU's budget without loading torch
+    import torch
 
 MB = 2**20
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
@@ -27,9 +30,16 @@ def launch_flops(device: torch.device) -> float:
 
 
 def automatic_budget(device: torch.device, model_bytes: int) -> int:
-    """Bytes for one group. A GPU is filled; a CPU gains little from a larger group."""
+    """Bytes for one group. A GPU is filled."""
+    import torch
+
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory * 2 // 5
+    return cpu_budget(model_bytes)
+
+
+def cpu_budget(model_bytes: int) -> int:
+    """A CPU gains little from a larger group."""
     return 256 * MB + 3 * model_bytes
 
 

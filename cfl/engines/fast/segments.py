@@ -61,8 +61,7 @@ class Segments:
         """Each row times its device's matrix. Matrices past the last device's are ignored."""
         matrices, out = matrices[: len(self)], x.new_empty(self.rows, matrices.shape[2])
         if self._should_pad(x, out):
-            padded = torch.bmm(self.pad(x), matrices).flatten(0, 1)
-            return torch.index_select(padded, 0, self._padding[2], out=out)
+            return self._unpad(torch.bmm(self.pad(x), matrices), out)
         for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(out), strict=True):
             torch.mm(rows, matrix, out=result)
         return out
@@ -83,10 +82,9 @@ class Segments:
         other, rates = other.first(len(self)), rates[: len(self)]
         flops_per_row = 4 * other.longest * (left.shape[1] + right.shape[1])
         if self._should_pad(x, target, 2, flops_per_row):
-            middle = torch.bmm(self.pad(x), other.pad(left).mT).mul_(
-                other._padding[1].mT * rates[:, None, None]
-            )
-            target += torch.bmm(middle, other.pad(right)).flatten(0, 1).index_select(0, self._padding[2])
+            real_rates = other._padding[1].mT * rates[:, None, None]
+            middle = torch.bmm(self.pad(x), other.pad(left).mT).mul_(real_rates)
+            target += self._unpad(torch.bmm(middle, other.pad(right)))
             return
         lefts, rights = other._split(left[: other.rows].T, 1), other._split(right[: other.rows])
         for result, rows, a, b, rate in zip(
@@ -122,6 +120,9 @@ class Segments:
         source, real, _ = self._padding
         padded = x.index_select(0, source).view(len(self), self.longest, -1)
         return padded.mul_(real) if zeros else padded
+
+    def _unpad(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.index_select(padded.flatten(0, 1), 0, self._padding[2], out=out)
 
     def _should_pad(self, a: Tensor, b: Tensor, launches: int = 1, flops_per_row: int | None = None) -> bool:
         flops_per_row = flops_per_row or 2 * a.shape[1] * b.shape[1]
