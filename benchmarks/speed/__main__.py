@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from benchmarks.speed import contenders, launches, tricks
-from benchmarks.speed.measure import Contender, flops_per_second, race
+from benchmarks.speed.measure import Contender, limit, race
 from benchmarks.speed.with_flower import flower_round
 from benchmarks.speed.with_pfl import pfl_round
 from benchmarks.speed.workload import MODELS, Workload
@@ -21,6 +21,7 @@ from benchmarks.speed.workload import MODELS, Workload
 CONTENDERS: dict[str, Contender] = {
     "reference": partial(contenders.train, "reference"),
     "fast": partial(contenders.train, "fast"),
+    "limit": limit,
     "stock": contenders.stock_loop,
     "pfl": partial(pfl_round, False),
     "pfl-masked": partial(pfl_round, True),
@@ -75,35 +76,26 @@ def choose(names: list[str] | None, known: Iterable[str]) -> list[str]:
 
 
 def run_round(workload: Workload, args: argparse.Namespace) -> bool:
+    """The limit takes its turn like any contender, since a shared machine's speed drifts."""
     entries = {}
-    for name in dict.fromkeys(["reference", "fast", *choose(args.only, CONTENDERS)]):
+    for name in dict.fromkeys(["reference", "fast", "limit", *choose(args.only, CONTENDERS)]):
         package = PACKAGES.get(name.split("-")[0])
         if package and importlib.util.find_spec(package) is None:
             print(f"Skipping {name}: {package} is not installed. It is in the extra cfl[bench].")
         else:
             only_checks = name == "reference" and args.only and name not in args.only
             entries[name] = CONTENDERS[name], 1 if package == "flwr" or only_checks else args.repeats
-    rate = flops_per_second(workload)
     results = race(workload, entries)
-    rate = max(rate, flops_per_second(workload))
-    fast, limit = results["fast"].median("seconds"), workload.needed_flops() / rate
+    bound, fast = results.pop("limit"), results["fast"].median("seconds")
     header("contender", "seconds", "range", "wall seconds", "× fast", "peak MB", "difference")
     for name, result in results.items():
-        seconds, each = result.median("seconds"), [meter.seconds for meter in result.meters]
-        times = (
-            f"{seconds:.1f}",
-            f"{min(each):.1f} to {max(each):.1f}",
-            f"{result.median('wall_seconds'):.1f}",
-        )
-        row(
-            name,
-            *times,
-            f"{seconds / fast:.2f}",
-            f"{result.median('peak_mb'):.0f}",
-            f"{result.difference:.0e}",
-        )
+        seconds, wall, peak = map(result.median, ("seconds", "wall_seconds", "peak_mb"))
+        times = f"{seconds:.2f}", result.range(), f"{wall:.1f}", f"{seconds / fast:.2f}"
+        row(name, *times, f"{peak:.0f}", f"{result.difference:.0e}")
+    usual, least = bound.median("seconds"), min(meter.seconds for meter in bound.meters)
     print(
-        f"\nThe limit is {limit:.2f} s at {rate / 1e9:.0f} GFLOP/s. The fast engine reaches {limit / fast:.0%}."
+        f"\nThe limit is {usual:.2f} s ({bound.range()}), at {workload.needed_flops() / usual / 1e9:.0f} GFLOP/s."
+        f" The fast engine reaches {usual / fast:.1%} of it, and {least / fast:.1%} of the lowest."
     )
     return all(result.difference <= tolerance(workload) for result in results.values())
 

@@ -55,8 +55,8 @@ def _cpu_seconds() -> float:
     return seconds
 
 
-Contender = Callable[[Workload, Meter], Tensor]
-"""Sets itself up, warms up, does the work inside `meter.timing()`, and returns its result."""
+Contender = Callable[[Workload, Meter], Tensor | None]
+"""Sets itself up, warms up, does the work inside `meter.timing()`, and returns its result, if it has one."""
 
 
 @dataclass
@@ -67,6 +67,10 @@ class Result:
 
     def median(self, name: str) -> float:
         return statistics.median(getattr(meter, name) for meter in self.meters)
+
+    def range(self) -> str:
+        each = [meter.seconds for meter in self.meters]
+        return f"{min(each):.2f} to {max(each):.2f}"
 
 
 def race(workload: Workload, entries: Mapping[str, tuple[Contender, int]]) -> dict[str, Result]:
@@ -82,7 +86,9 @@ def race(workload: Workload, entries: Mapping[str, tuple[Contender, int]]) -> di
                     continue
                 with ProcessPoolExecutor(1, context) as pool:
                     results[name].meters.append(pool.submit(_run, contender, workload, path).result())
-                actual = torch.load(path).double()
+                if (actual := torch.load(path)) is None:
+                    continue
+                actual = actual.double()
                 expected = actual if expected is None else expected
                 difference = ((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf)
                 results[name].difference = max(results[name].difference, float(difference))
@@ -92,18 +98,19 @@ def race(workload: Workload, entries: Mapping[str, tuple[Contender, int]]) -> di
 def _run(contender: Contender, workload: Workload, path: Path) -> Meter:
     torch.set_num_threads(1)
     meter = Meter(workload.accelerator)
-    torch.save(contender(workload, meter).cpu(), path)
+    result = contender(workload, meter)
+    torch.save(None if result is None else result.cpu(), path)
     return meter
 
 
-def flops_per_second(workload: Workload) -> float:
-    """The rate of a 2048² matrix product: the best of 8."""
+def limit(workload: Workload, meter: Meter) -> None:
+    """The needed FLOPs at the rate of a 2048² matrix product: the best of 8."""
     matrix = torch.randn(2048, 2048).to(workload.accelerator, workload.autocast or workload.dtype)
-    out, meter, best = torch.zeros_like(matrix), Meter(workload.accelerator), 0.0
+    out, best = torch.zeros_like(matrix), 0.0
     products = 200 if workload.accelerator == "cuda" else 1
     for _ in range(8):
         with meter.timing():
             for _ in range(products):
                 torch.mm(matrix, matrix, out=out)
         best = max(best, products * 2 * 2048**3 / meter.seconds)
-    return best
+    meter.seconds = workload.needed_flops() / best

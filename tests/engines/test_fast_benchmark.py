@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.speed import contenders, launches, tricks
-from benchmarks.speed.measure import Meter, race
+from benchmarks.speed.measure import Meter, limit, race
 from benchmarks.speed.workload import Workload
 from tests.engines.fast_cases import distance
 
@@ -41,6 +41,7 @@ def other_update(workload, meter):
 
 @pytest.mark.slow
 def test_a_race_shows_a_contender_that_computes_something_else():
-    results = race(SMALL, {"stock": (contenders.stock_loop, 2), "other": (other_update, 1)})
-    assert [len(result.meters) for result in results.values()] == [2, 1]
-    assert [result.difference for result in results.values()] == [0, pytest.approx(0.5)]
+    entries = {"stock": (contenders.stock_loop, 2), "limit": (limit, 1), "other": (other_update, 1)}
+    results = race(SMALL, entries)
+    assert [len(result.meters) for result in results.values()] == [2, 1, 1]
+    assert [result.difference for result in results.values()] == [0, 0, pytest.approx(0.5)]
