@@ -129,11 +129,11 @@ def test_devices_hold_only_the_weights_that_they_need():
         module = MaskedLM.wrap(transformers.BertForMaskedLM(transformers.BertConfig()))
     jobs = [*cohort((2, 32, 20), batch=16), *cohort((48,), 16, epochs=2), *cohort((48,), 16, epochs=9)]
     everything = 109_514_298
-    no_decoder = everything - 30_522 * 768
-    no_matrices = no_decoder - 12 * 12 * 768**2
+    no_thin = everything - 30_522 * 768 - 11 * 768**2
+    no_matrices = no_thin - (11 * 12 + 2) * 768**2
     assert plan(jobs, 10**12, module) == [
         ([4], everything),
-        ([3], no_decoder),
+        ([3], no_thin),
         ([1, 2, 0], no_matrices),
     ]
     assert plan(jobs, 1, module)[-2:] == [([2], no_matrices), ([0], 0)]

@@ -68,8 +68,10 @@ class Planner:
         layers = [part for block in model.blocks for part in vars(block).values()]
         matrices: list[Tensor] = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
         self.decoder, self.encoder = Matrices([decoder], DECODER_COST), Matrices(matrices, ENCODER_COST)
-        # By level: all weights, all but the decoder's matrix, no large matrix, nothing.
-        shared = [set(), {decoder}, {decoder, *matrices}, set(everything)]
+        last = model.blocks[-1]
+        thin = {part.weight for part in (last.query, last.mix, last.up, last.down, model.head.dense)}
+        # By level: all weights, all but the matrices that see masked rows only, no large matrix, nothing.
+        shared = [set(), {decoder, *thin}, {decoder, *thin, *matrices}, set(everything)]
         self.private = [[each for each in everything if each not in level] for level in shared]
         self.private_sizes = [sum(each.numel() for each in level) for level in self.private]
 
