@@ -32,15 +32,30 @@ def batch_loss(module: Any, data: FederatedData, rows: np.ndarray, key: int | No
     cls: Any = type(module)
     loss_arguments, step_arguments = _arguments(cls)
     if loss_arguments == 1:
-        return _checked(module.loss(batch), len(rows), name)
+        with _explaining_batch_norm(name):
+            return _checked(module.loss(batch), len(rows), name)
     require(step_arguments, f"{name} needs a method loss(batch) or training_step(batch, batch_idx).")
-    output = module.training_step(*(batch, 0)[:step_arguments])
+    with _explaining_batch_norm(name):
+        output = module.training_step(*(batch, 0)[:step_arguments])
     mean = output["loss"] if isinstance(output, Mapping) else output
     require(
         isinstance(mean, Tensor) and mean.numel() == 1, f"{name}.training_step must return the mean loss."
     )
     count = int(data.targets(rows, key).sum())
     return (mean * count).reshape(1), torch.tensor([count])
+
+
+@contextmanager
+def _explaining_batch_norm(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("Expected more than 1 value per channel"):
+            raise
+        raise CflError(
+            f"{name}'s BatchNorm cannot train on a batch of one example, and a device's last batch may be "
+            "one. Use LayerNorm or GroupNorm in its place."
+        ) from error
 
 
 @cache

@@ -102,6 +102,11 @@ def test_batch_norm_statistics_are_averaged_and_get_their_own_share(tmp_path):
     np.testing.assert_allclose(run.table("attribution_devices").contribution, totals.attributed)
 
 
+def test_batch_norm_on_a_single_example_is_explained(tmp_path):
+    with pytest.raises(cfl.CflError, match=r"Normalised's BatchNorm .* one example.* LayerNorm"):
+        toy_fit(tmp_path, [[1, 2]], model=Normalised)
+
+
 @pytest.mark.parametrize("server", ["Adam", {"momentum": 0.9}, {"weight_decay": 0.1}])
 def test_the_split_by_device_is_refused_where_it_would_not_be_exact(tmp_path, server):
     recorder = Recorder()
