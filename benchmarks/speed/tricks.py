@@ -9,7 +9,7 @@ from torch import Tensor
 from benchmarks.speed import contenders
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import Workload
-from cfl.engines.fast import attention, groups, hardware
+from cfl.engines.fast import attention, groups, hardware, heap
 
 WITHOUT = {
     "nothing": (hardware, {"MB": hardware.MB}),
@@ -21,7 +21,7 @@ WITHOUT = {
     "encoder-past-steps": (groups, {"ENCODER_COST": 0}),
     "length-buckets": (attention, {"BUCKET_LAUNCHES": float("inf")}),
     "aligned-rows": (hardware, {"aligned": lambda width: width}),
-    "heap-reserve": (hardware, {"reserve_heap": lambda size: None}),
+    "heap-reserve": (heap, {"reserve": lambda size: None}),
 }
 
 

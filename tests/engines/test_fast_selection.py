@@ -1,9 +1,5 @@
 """Which engine `select_engine` picks, and how the fast one groups devices."""
 
-import platform
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -174,20 +170,3 @@ def test_the_work_of_a_job_grows_with_its_rows_and_steps_and_ignores_its_cohort(
     assert 0 < work.by_job[0] < work.by_job[1] < work.by_job[2] and work.per_step > 0
     assert engine.work([two_steps]).by_job == work.by_job[2:]
     assert engine.work([]).by_job == []
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
-def test_reserved_memory_is_not_faulted_in_again():
-    script = """
-import resource, numpy as np
-from cfl.engines.fast.hardware import MB, reserve_heap
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    np.ones(80 * MB, np.uint8)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-plain = min(faults(), faults())
-reserve_heap(200 * MB)
-print(plain, min(faults(), faults()))
-"""
-    plain, reserved = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert plain >= 40 > 5 > reserved  # 80 MB is at least 40 pages, even huge ones

@@ -13,7 +13,7 @@ from cfl.continual.regularizer import ModelRegularizer
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches
 from cfl.engines.base import CohortUpdate, DeviceJob, Engine, LocalTraining, Work
-from cfl.engines.fast import hardware
+from cfl.engines.fast import hardware, heap
 from cfl.engines.fast.architecture import Architecture, why_not_stock
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.cohort import Cohort, by_parameter
@@ -70,9 +70,12 @@ class FastEngine(Engine):
         self.table, self.memory_budget_mb = data.table, memory_budget_mb
         self.parameters = list(self.weights.parameters.values())
         self.network = Network(Architecture.of(module.net))
+        model_bytes = sum(parameter.nbytes for parameter in self.parameters)
+        # Under a small budget, trimming as often would fault each device's memory in anew.
+        self.heap_allowance = max(self.budget_bytes, hardware.cpu_budget(model_bytes))
         if self.network.model.words.weight.is_cpu:
             # Twice the budget, since a block that finds no gap in the heap is faulted in anew at each step.
-            hardware.reserve_heap(2 * self.budget_bytes + 2 * sum(each.nbytes for each in self.parameters))
+            heap.reserve(2 * self.budget_bytes + 2 * model_bytes)
 
     @property
     def budget_bytes(self) -> int:
@@ -85,6 +88,7 @@ class FastEngine(Engine):
         cohort, total, tallies = self._cohort(anchor), self.weights.zeros(), []
         with self._planning() as planner:
             for group in planner.groups(jobs, cohort.mu > 0, summed=True):
+                heap.trim(self.heap_allowance)
                 members = [jobs[number] for number in group.numbers]
                 tallies.append((group.numbers, cohort.add(members, group.private, total)))
         loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
@@ -96,6 +100,7 @@ class FastEngine(Engine):
         cohort, products = self._cohort(anchor), np.zeros((len(jobs), len(directions)))
         with self._planning() as planner:
             for group in planner.groups(jobs, cohort.mu > 0, summed=False):
+                heap.trim(self.heap_allowance)
                 members = [jobs[number] for number in group.numbers]
                 products[group.numbers] = _dots(cohort.deltas(members), directions)
         return products * np.array([job.weight for job in jobs])[:, None]
@@ -120,6 +125,7 @@ class FastEngine(Engine):
         one = self.network.model.words.weight.new_ones(1)
         with self._planning() as planner:
             for part in planner.batches(rows, self.eval_batch_size):
+                heap.trim(self.heap_allowance)
                 batch = Batch(self.table, self.network.model, [rows[part]], None if key is None else [key])
                 layers = Layers()
                 if totals is None:
