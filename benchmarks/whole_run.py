@@ -88,9 +88,11 @@ def memory():
 
 def population():
     keys = {"data.windows": 2, "data.synthetic.warmup_weeks": 1, "data.max_test_examples": 100}
-    small, large = (
-        statistics.median(fit(keys | {"data.synthetic.devices": n}).seconds) for n in (1_000, 100_000)
-    )
+    # In turns, since a shared machine's speed drifts.
+    medians = [
+        statistics.median(fit(keys | {"data.synthetic.devices": n}).seconds) for n in (1_000, 100_000) * 3
+    ]
+    small, large = min(medians[::2]), min(medians[1::2])
     print(f"A round's time per example with 100,000 devices is {large / small:.2f} of that with 1,000.")
 
 
