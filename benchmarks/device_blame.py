@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 import cfl
+from cfl.commands.keys import FitConfig
 from cfl.config import load
 from cfl.config.layers import read_flags
-from cfl.config.schema import FitConfig
 from cfl.data.images import ImageData
 
 PLANTED = 5

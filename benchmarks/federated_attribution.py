@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 import cfl
-from cfl.attribution.federated import FederatedAttribution
 from cfl.attribution.groups import group_of
+from cfl.callbacks.attribution import FederatedAttribution
 from cfl.config.layers import read_flags
 
 NEAR_ZERO = 0.1  # a change below this part of the layer groups' absolute shares is judged against those

@@ -32,10 +32,10 @@ class TakeTurns(cfl.Callback):
     """Between rounds, all ranks wait for a line on standard input."""
 
     def on_fit_start(self, run):
-        if run.ranks.is_first:
+        if run.ranks.is_rank_zero:
             print(WAITING, flush=True)
             sys.stdin.readline()
-        run.ranks.from_first(None)
+        run.ranks.broadcast(None)
 
     def on_round_end(self, run, result):
         self.on_fit_start(run)

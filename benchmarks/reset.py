@@ -19,15 +19,15 @@ import torch
 from matplotlib.ticker import LogLocator
 from safetensors.torch import load_file
 
-from cfl import rng
+from cfl.commands.localize.config import LocalizeConfig
+from cfl.commands.localize.run import tasks_of
+from cfl.commands.localize.sequence import probe_rows
+from cfl.commands.localize.training import evaluate
 from cfl.config import load
 from cfl.data.scenarios import to_batch
-from cfl.localize.config import LocalizeConfig
-from cfl.localize.run import tasks_of
-from cfl.localize.sequence import probe_rows
-from cfl.localize.training import evaluate
-from cfl.models.cnn import CNN
-from cfl.weights import Weights
+from cfl.runtime import rng
+from cfl.runtime.weights import Weights
+from cfl.tasks.cnn import CNN
 
 PERCENTS = [0, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100]
 STYLES = {  # Okabe and Ito's colours

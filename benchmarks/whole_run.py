@@ -14,8 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import cfl
-from cfl.continual.buffers import Buffers
 from cfl.data.tokens import TokenTable
+from cfl.defences.buffers import Buffers
 from cfl.federated.cohort import Cohorts
 from cfl.federated.loop import Simulation
 

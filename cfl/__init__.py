@@ -15,20 +15,20 @@ _HOMES = {
     "cfl.runs.run": ("Run", "load_run"),
     "cfl.errors": ("CflError", "Interrupted"),
     "cfl.metrics.torch_metrics": ("Forgetting", "LossMatrix", "Perplexity"),
-    "cfl.continual.replay": ("Holdings", "ReplayBuffer", "ReplayStrategy"),
-    "cfl.continual.strategies": (
+    "cfl.defences.replay": ("Holdings", "ReplayBuffer", "ReplayStrategy"),
+    "cfl.defences.strategies": (
         "ApproximateUniform",
         "FixedProportion",
         "NaiveUniform",
         "NoReplay",
         "Unbounded",
     ),
-    "cfl.continual.regularizer": ("ModelRegularizer", "Regularizer"),
+    "cfl.defences.regularizer": ("ModelRegularizer", "Regularizer"),
     "cfl.attribution.callback": ("ForgettingAttribution",),
-    "cfl.federated.callback": ("Callback",),
+    "cfl.callbacks.base": ("Callback",),
     "cfl.data.base": ("FederatedData", "Partition", "RowIndex"),
     "cfl.data.text": ("TextData",),
-    "cfl.models.masked_lm": ("MaskedLM",),
+    "cfl.tasks.masked_lm": ("MaskedLM",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
@@ -36,29 +36,29 @@ if TYPE_CHECKING:
     from cfl.api import fit as fit
     from cfl.api import inspect as inspect
     from cfl.attribution.callback import ForgettingAttribution as ForgettingAttribution
-    from cfl.continual.regularizer import ModelRegularizer as ModelRegularizer
-    from cfl.continual.regularizer import Regularizer as Regularizer
-    from cfl.continual.replay import Holdings as Holdings
-    from cfl.continual.replay import ReplayBuffer as ReplayBuffer
-    from cfl.continual.replay import ReplayStrategy as ReplayStrategy
-    from cfl.continual.strategies import ApproximateUniform as ApproximateUniform
-    from cfl.continual.strategies import FixedProportion as FixedProportion
-    from cfl.continual.strategies import NaiveUniform as NaiveUniform
-    from cfl.continual.strategies import NoReplay as NoReplay
-    from cfl.continual.strategies import Unbounded as Unbounded
+    from cfl.callbacks.base import Callback as Callback
     from cfl.data.base import FederatedData as FederatedData
     from cfl.data.base import Partition as Partition
     from cfl.data.base import RowIndex as RowIndex
     from cfl.data.text import TextData as TextData
+    from cfl.defences.regularizer import ModelRegularizer as ModelRegularizer
+    from cfl.defences.regularizer import Regularizer as Regularizer
+    from cfl.defences.replay import Holdings as Holdings
+    from cfl.defences.replay import ReplayBuffer as ReplayBuffer
+    from cfl.defences.replay import ReplayStrategy as ReplayStrategy
+    from cfl.defences.strategies import ApproximateUniform as ApproximateUniform
+    from cfl.defences.strategies import FixedProportion as FixedProportion
+    from cfl.defences.strategies import NaiveUniform as NaiveUniform
+    from cfl.defences.strategies import NoReplay as NoReplay
+    from cfl.defences.strategies import Unbounded as Unbounded
     from cfl.errors import CflError as CflError
     from cfl.errors import Interrupted as Interrupted
-    from cfl.federated.callback import Callback as Callback
     from cfl.metrics.torch_metrics import Forgetting as Forgetting
     from cfl.metrics.torch_metrics import LossMatrix as LossMatrix
     from cfl.metrics.torch_metrics import Perplexity as Perplexity
-    from cfl.models.masked_lm import MaskedLM as MaskedLM
     from cfl.runs.run import Run as Run
     from cfl.runs.run import load_run as load_run
+    from cfl.tasks.masked_lm import MaskedLM as MaskedLM
 
 
 def __getattr__(name: str) -> Any:

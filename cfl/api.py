@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cfl.commands.keys import FitConfig
 from cfl.config import flatten, load
 from cfl.config.resolve import Layer
-from cfl.config.schema import FitConfig
-from cfl.messages import show_messages
 from cfl.runs.run import Run, load_run
+from cfl.runtime.messages import show_messages
 
 
 def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: Any) -> Run:
@@ -28,7 +28,7 @@ def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: An
         CflError: The config or the data is wrong. The message says how to mend it.
         Interrupted: A signal stopped the run. The same call continues it.
     """
-    from cfl import fitting
+    from cfl.commands import fit as fitting
 
     show_messages(logging.WARNING if quiet else logging.INFO)
     return load_run(fitting.fit(_resolve(config, keys)))
@@ -36,7 +36,7 @@ def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: An
 
 def inspect(config: Layer | Sequence[Layer] = (), **keys: Any) -> Any:
     """What `fit` would see for the same arguments, without training. Print it, or read its data frames."""
-    from cfl import inspection
+    from cfl.commands import inspect as inspection
 
     show_messages(logging.INFO)
     return inspection.inspect(_resolve(config, keys))

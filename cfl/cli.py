@@ -14,20 +14,28 @@ from cfl.errors import CflError, Interrupted
 
 # command: (what it does, its config class or None if it parses its own flags, what it calls)
 COMMANDS = {
-    "fit": ("Run one continual federated simulation.", "cfl.config.schema.FitConfig", "cfl.fitting.fit"),
+    "fit": ("Run one continual federated simulation.", "cfl.commands.keys.FitConfig", "cfl.commands.fit.fit"),
     "localize": (
         "Train a sequence of tasks centrally, and split its forgetting by parameter.",
-        "cfl.localize.config.LocalizeConfig",
-        "cfl.localize.run.localize",
+        "cfl.commands.localize.config.LocalizeConfig",
+        "cfl.commands.localize.run.localize",
     ),
     "inspect": (
         "Show what fit would see for a config, without training.",
-        "cfl.config.schema.FitConfig",
-        "cfl.inspection.inspect",
+        "cfl.commands.keys.FitConfig",
+        "cfl.commands.inspect.inspect",
     ),
-    "sweep": ("List a grid of runs, run it here, or submit it to SLURM.", None, "cfl.sweep.cli.main"),
-    "report": ("Write tables, figures and one HTML page for runs or sweeps.", None, "cfl.report.cli.main"),
-    "dashboard": ("Build a W&B dashboard for a project's runs.", None, "cfl.report.dashboard.main"),
+    "sweep": (
+        "List a grid of runs, run it here, or submit it to SLURM.",
+        None,
+        "cfl.commands.sweep.cli.main",
+    ),
+    "report": (
+        "Write tables, figures and one HTML page for runs or sweeps.",
+        None,
+        "cfl.commands.report.main",
+    ),
+    "dashboard": ("Build a W&B dashboard for a project's runs.", None, "cfl.commands.dashboard.main"),
 }
 
 
@@ -73,7 +81,7 @@ def _run(command: str, words: list[str]) -> int:
     from cfl import config
     from cfl.config.layers import read_flags
     from cfl.config.plugins import import_object
-    from cfl.messages import show_messages
+    from cfl.runtime.messages import show_messages
 
     _, schema_path, function_path = COMMANDS[command]
     show_messages(logging.INFO)

@@ -1,5 +1,7 @@
 """The errors that a user can mend. The command line prints them without a traceback."""
 
+import math
+
 
 class CflError(ValueError):
     """Bad input. The message names the file, row or flag, and the remedy."""
@@ -19,3 +21,13 @@ def require(condition: object, message: str) -> None:
     """Raise `CflError` with `message` unless `condition` holds."""
     if not condition:
         raise CflError(message)
+
+
+def at_least(minimum: float, group: str, config: object, *names: str) -> None:
+    """Refuse values that are below `minimum` or not finite. None passes."""
+    for name in names:
+        value = getattr(config, name)
+        require(
+            value is None or minimum <= value < math.inf,
+            f"--{group}.{name} must be {minimum} or more, not {value}.",
+        )

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from scipy.cluster.hierarchy import DisjointSet
 
 from cfl.errors import CflError, require
-from cfl.files import atomic
+from cfl.runtime.files import atomic
 
 MIN_WORDS, MAX_WORDS = 4, 30
 EARLIEST = 315_532_800  # 1980; earlier dates come from clocks that were never set

@@ -13,7 +13,7 @@ from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import LR, Workload
 from cfl.engines.base import DeviceJob, Engine
 from cfl.engines.select import select_engine
-from cfl.models.masked_lm import MaskedLM
+from cfl.tasks.masked_lm import MaskedLM
 
 Batch = dict[str, Tensor]
 PROBES, PROBE_ROWS = 10, 128

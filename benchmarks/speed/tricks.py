@@ -9,7 +9,8 @@ from torch import Tensor
 from benchmarks.speed import contenders
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import Workload
-from cfl.engines.fast import attention, groups, hardware, heap
+from cfl.engines.fast import attention, groups
+from cfl.runtime import hardware, heap
 
 WITHOUT = {
     "nothing": (hardware, {"MB": hardware.MB}),

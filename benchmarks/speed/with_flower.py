@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.speed.contenders import Batch, batches, flat, local_sgd
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import Workload
-from cfl.models.masked_lm import MaskedLM
+from cfl.tasks.masked_lm import MaskedLM
 
 LOCAL_ONLY = {
     "FLWR_TELEMETRY_ENABLED": "0",

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 import transformers
 
-from cfl import rng
-from cfl.continual.regularizer import ModelRegularizer
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches, TokenTable
-from cfl.engines.base import DeviceJob, LocalTraining, Step
-from cfl.models.losses import seeded
-from cfl.models.masked_lm import MaskedLM
+from cfl.defences.regularizer import ModelRegularizer
+from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
+from cfl.runtime import rng
+from cfl.runtime.modes import seeded
+from cfl.tasks.masked_lm import MaskedLM
 
 PAD, START, END, MASK, ORDINARY = 0, 1, 2, 3, 4
 BATCH_SIZE, LR = 16, 0.01
@@ -71,7 +71,7 @@ class Workload:
         jobs = []
         for device, rows in enumerate(np.split(np.arange(self.sizes.sum()), np.cumsum(self.sizes)[:-1])):
             steps = [
-                Step(rows[start : start + BATCH_SIZE], rng.key("step", device, epoch, start))
+                LocalStep(rows[start : start + BATCH_SIZE], rng.key("step", device, epoch, start))
                 for epoch in range(self.epochs)
                 for start in range(0, len(rows), BATCH_SIZE)
             ]

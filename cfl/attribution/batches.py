@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_map_only
 
 from cfl.attribution.probe import loss_and_gradient, observing, standard_error
 from cfl.errors import CflError, require
-from cfl.models.losses import seeded
-from cfl.weights import Weights
+from cfl.runtime.modes import seeded
+from cfl.runtime.weights import Weights
 
 Loss = Callable[[Any, Any], Tensor | tuple[Tensor, Tensor]]
 

@@ -29,7 +29,7 @@ _ROUNDING = 4  # units in the last place of the loss that no refinement can expl
 
 
 @dataclass(frozen=True)
-class Step:
+class PathStep:
     """One step of the path. `gradient * delta` is each parameter's share of it."""
 
     gradient: Tensor
@@ -109,7 +109,7 @@ class PathIntegral:
         self._gradient: Tensor | None = None
         self._calls = 0
 
-    def step(self, before: Tensor, after: Tensor) -> Step:
+    def step(self, before: Tensor, after: Tensor) -> PathStep:
         """Integrate along a straight line, and add it to `shares`. `before` is the last call's `after`."""
         delta = after - before
         first = self.loss is None
@@ -130,7 +130,7 @@ class PathIntegral:
                 by_tensor = self.split(gradient, delta)
                 capped = abs(change - float(by_tensor.sum())) > allowed
 
-        step = Step(gradient, delta, by_tensor, change, self._calls, capped)
+        step = PathStep(gradient, delta, by_tensor, change, self._calls, capped)
         self.loss, self._gradient = end.loss, end.gradient
         self._add(step)
         return step
@@ -211,7 +211,7 @@ class PathIntegral:
             )
         return _Point(position, float(loss), gradient)
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: PathStep) -> None:
         shares = self.shares
         shares.by_tensor += step.by_tensor
         shares.true_change += step.true_change

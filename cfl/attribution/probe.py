@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from cfl.errors import require
 from cfl.metrics.fgt import paired_error
-from cfl.models.losses import evaluating, seeded
-from cfl.weights import Weights
+from cfl.runtime.modes import evaluating, seeded
+from cfl.runtime.weights import Weights
 
 _WEIGHTED_LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.multi_margin_loss)
 

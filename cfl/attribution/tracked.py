@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cfl.errors import require
-from cfl.weights import Weights
+from cfl.runtime.weights import Weights
 
 
 class TrackedWeights(Weights):

@@ -90,3 +90,9 @@ class Plugin:
             raise
         except (TypeError, ValueError) as error:
             raise CflError(f"--{self.slot.key} {self.class_path} rejects its arguments: {error}") from error
+
+
+def slot_field(slot: Slot, **arguments: Any) -> Any:
+    """A dataclass field that holds the slot's choice."""
+    default = None if slot.default is None else Plugin(slot, slot.default, arguments)
+    return field(default_factory=lambda: default, metadata={"slot": slot})

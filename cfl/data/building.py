@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from cfl import rng
 from cfl.data import sampling, vocabulary, windows
 from cfl.data.base import RowIndex, ranges
 from cfl.data.corpus import PARTS, Corpus, fingerprints
 from cfl.data.notes import Notes
 from cfl.data.options import MAX_CELLS, Sampling, Windowing
-from cfl.data.rows import WARMUP, Rows
+from cfl.data.rows import WARMUP, SourceRows
 from cfl.data.tokenizing import tokenize
 from cfl.data.vocabulary import Vocabulary
 from cfl.errors import require
+from cfl.runtime import rng
 
 VOCABULARY_ROWS, VOCABULARY_BYTES = 200_000, 20_000_000
 """A vocabulary is learned from at most this much of the warm-up text."""
@@ -36,7 +36,7 @@ class Recipe:
     cut_vocabulary: bool
 
 
-def write(folder: Path, rows: Rows, recipe: Recipe, pretrained: Vocabulary | None) -> None:
+def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary | None) -> None:
     """Place, tokenise and arrange `rows`, and save them for `Corpus.load`."""
     notes = rows.notes
     placement = windows.place(rows, recipe.windowing, recipe.sampling.seed, notes)
@@ -84,7 +84,7 @@ def write(folder: Path, rows: Rows, recipe: Recipe, pretrained: Vocabulary | Non
 
 
 def _draw_population(
-    rows: Rows, placement: windows.Placement, options: Sampling, notes: Notes
+    rows: SourceRows, placement: windows.Placement, options: Sampling, notes: Notes
 ) -> tuple[np.ndarray, sampling.Examples]:
     """The source rows to tokenise. Warm-up keeps every device's text, so populations can share it."""
     device, in_windows = rows.table["device"].to_numpy(), placement.part > WARMUP
@@ -104,7 +104,7 @@ def _draw_population(
     )
 
 
-def _learn(rows: Rows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
+def _learn(rows: SourceRows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
     require(
         len(warmup) > 0,
         "No text comes before window 1, and a scratch model learns its vocabulary from such text. "

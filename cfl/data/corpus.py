@@ -13,7 +13,7 @@ import xxhash
 from cfl.data.base import Partition, RowIndex
 from cfl.data.rows import TEST, TRAIN, VALIDATION, reading_cache
 from cfl.data.tokens import TokenTable
-from cfl.files import fingerprint
+from cfl.runtime.files import fingerprint
 
 PARTS = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 

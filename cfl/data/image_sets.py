@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from cfl import files
 from cfl.data.idx import damaged, read_idx
 from cfl.errors import CflError, require
+from cfl.runtime import files
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """Where an image set is published. The checksums are in the order of `FILES`."""
 
     mirrors: tuple[str, ...]
@@ -44,7 +44,7 @@ class Source:
 
 
 SOURCES = {
-    "mnist": Source(
+    "mnist": SourceFile(
         (
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
             "https://raw.githubusercontent.com/fgnt/mnist/master/",
@@ -57,7 +57,7 @@ SOURCES = {
         ),
         ("ee3d62f55dfafffb", "37f227c8f4eaefa6", "6d9df6004ed35f23", "6df18589e2c6262f"),
     ),
-    "fashion-mnist": Source(
+    "fashion-mnist": SourceFile(
         ("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
         (
             "8d4fb7e6c68d591d4c3dfef9ec88bf0d",

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cfl import rng
-from cfl.config.schema import at_least
 from cfl.data.base import FederatedData, Partition, RowIndex
 from cfl.data.image_sets import CLASSES, Examples
 from cfl.data.scenarios import Domain, Scenario, check_scenario, fingerprint, load_tasks, to_batch
-from cfl.errors import require
+from cfl.errors import at_least, require
+from cfl.runtime import rng
 
 if TYPE_CHECKING:
     from torch import Tensor

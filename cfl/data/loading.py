@@ -13,9 +13,9 @@ from cfl.data import rows, synthetic
 from cfl.data.notes import Notes
 from cfl.data.options import Reading, Windowing
 from cfl.data.readers import sources, tables
-from cfl.data.readers.chunks import Source
+from cfl.data.readers.chunks import SourceFile
 from cfl.errors import require
-from cfl.files import cached
+from cfl.runtime.files import cached
 
 CACHE_FORMAT = 3
 """Raise this whenever the same input would give other cached rows or tokens."""
@@ -45,7 +45,7 @@ def from_stream(options: synthetic.SyntheticOptions, seed: int, windowing: Windo
 
     def build(folder: Path) -> None:
         table = synthetic.generate(options, seed=seed, start=start, end=end)
-        chunks = tables.read_table(table, Source(Path("synthetic")), reading)
+        chunks = tables.read_table(table, SourceFile(Path("synthetic")), reading)
         rows.write(folder, chunks, "The synthetic stream", reading, Notes())
 
     return _cached(

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from cfl import rng
 from cfl.data.notes import Notes, listed, plural, quoted
 from cfl.data.options import MAX_ROWS, MAX_TEXT_CHARACTERS, Reading
 from cfl.data.readers.chunks import Chunk, loose
 from cfl.data.readers.tables import TOO_MANY_ROWS
 from cfl.data.timestamps import MISSING, read_times
 from cfl.errors import CflError, require
+from cfl.runtime import rng
 
 WARMUP, TRAIN, VALIDATION, TEST = range(4)
 SPLITS = {
@@ -32,7 +32,7 @@ SPLITS = {
 
 
 @dataclass(frozen=True)
-class Rows:
+class SourceRows:
     """Usable rows in the source's order, memory-mapped."""
 
     table: pa.Table
@@ -43,7 +43,7 @@ class Rows:
     notes: Notes
 
     @classmethod
-    def load(cls, folder: Path) -> Rows:
+    def load(cls, folder: Path) -> SourceRows:
         with reading_cache(folder):
             facts = json.loads((folder / "rows.json").read_text())
         return cls(load_table(folder), facts["device_ids"], facts["window_labels"], Notes(**facts["notes"]))
@@ -66,7 +66,7 @@ def load_table(folder: Path) -> pa.Table:
 
 
 def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, notes: Notes) -> None:
-    """Clean `chunks` and save them for `Rows.load`."""
+    """Clean `chunks` and save them for `SourceRows.load`."""
     kept, count = [], 0
     for chunk in chunks:
         count += len(chunk.numbers)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cfl import rng
 from cfl.data.notes import Notes, listed
 from cfl.data.options import Sampling
 from cfl.data.rows import TEST, TRAIN, VALIDATION, WARMUP
 from cfl.errors import require
+from cfl.runtime import rng
 
 
 @dataclass(frozen=True)

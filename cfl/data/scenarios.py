@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Literal, get_args
 import numpy as np
 import xxhash
 
-from cfl import rng
 from cfl.data.image_sets import CLASSES, SIDE, Examples, load_image_set
 from cfl.errors import require
+from cfl.runtime import rng
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -19,11 +19,11 @@ from cfl.data import synthetic as stream
 from cfl.data.base import FederatedData
 from cfl.data.notes import Notes, plural
 from cfl.data.options import Length, Reading, Sampling, Windowing
+from cfl.data.sizes import scratch_size
 from cfl.data.synthetic import SyntheticOptions
 from cfl.data.tokens import TokenBatches
 from cfl.errors import require
-from cfl.files import cached
-from cfl.models.sizes import scratch_size
+from cfl.runtime.files import cached
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ class TextData(TokenBatches, FederatedData):
         )
 
         def build(folder: Path) -> None:
-            building.write(folder, rows.Rows.load(source), recipe, pretrained)
+            building.write(folder, rows.SourceRows.load(source), recipe, pretrained)
 
         identity = [source.name, asdict(recipe), pretrained and pretrained.fingerprint]
         self._rows_folder, self._corpus = source, corpus.Corpus.load(cached("tokens", identity, build))

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cfl import rng
 from cfl.data.base import ranges
+from cfl.runtime import rng
 
 if TYPE_CHECKING:
     from torch import Tensor

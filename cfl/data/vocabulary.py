@@ -11,9 +11,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from cfl.data.sizes import scratch_size
 from cfl.errors import CflError, require
-from cfl.files import fingerprint
-from cfl.models.sizes import scratch_size
+from cfl.runtime.files import fingerprint
 
 SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 ASCII = string.ascii_lowercase + string.digits + string.punctuation

@@ -9,11 +9,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from cfl import rng
 from cfl.data.notes import Notes, listed, plural, quoted
 from cfl.data.options import SECONDS, Length, Windowing, time_zone
-from cfl.data.rows import TEST, TRAIN, WARMUP, Rows
+from cfl.data.rows import TEST, TRAIN, WARMUP, SourceRows
 from cfl.errors import CflError, require
+from cfl.runtime import rng
 
 UNUSED = -1
 MAX_LABELS = 10_000
@@ -140,7 +140,7 @@ class Placement:
     """Each window's edges, or its label."""
 
 
-def place(rows: Rows, options: Windowing, seed: int, notes: Notes) -> Placement:
+def place(rows: SourceRows, options: Windowing, seed: int, notes: Notes) -> Placement:
     times, given = rows.column("time"), rows.column("split")
     if times is None:
         labels, window = _ready_made(rows, given, options, notes)
@@ -177,7 +177,7 @@ def place(rows: Rows, options: Windowing, seed: int, notes: Notes) -> Placement:
 
 
 def _ready_made(
-    rows: Rows, given: np.ndarray | None, options: Windowing, notes: Notes
+    rows: SourceRows, given: np.ndarray | None, options: Windowing, notes: Notes
 ) -> tuple[list[str], np.ndarray]:
     """The windows' labels in order, and each row's window."""
     require(

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfl.continual.regularizer import Regularizer
 from cfl.data.base import FederatedData
-from cfl.models.losses import batch_loss, evaluating, seeded
-from cfl.weights import Weights
+from cfl.defences.regularizer import Regularizer
+from cfl.runtime.modes import evaluating, seeded
+from cfl.runtime.weights import Weights
+from cfl.tasks.losses import batch_loss
 
 
 @dataclass(frozen=True)
-class Step:
+class LocalStep:
     """One local SGD step. Its masks and its dropout are pure functions of `rows` and `key`."""
 
     rows: np.ndarray
@@ -32,7 +33,7 @@ class DeviceJob:
     weight: float
     examples: int
     """Distinct rows trained on."""
-    steps: Sequence[Step]
+    steps: Sequence[LocalStep]
 
 
 @dataclass(frozen=True)

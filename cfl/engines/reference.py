@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfl.engines.base import CohortUpdate, DeviceJob, Engine, Step
-from cfl.models.losses import batch_loss, seeded
-from cfl.weights import Weights, norm
+from cfl.engines.base import CohortUpdate, DeviceJob, Engine, LocalStep
+from cfl.runtime.modes import seeded
+from cfl.runtime.weights import Weights, norm
+from cfl.tasks.losses import batch_loss
 
 
 class ReferenceEngine(Engine):
@@ -56,7 +57,7 @@ class ReferenceEngine(Engine):
             yield client.flat().sub_(server), loss_sum, count
 
     def _client_step(
-        self, parameters: dict[str, Tensor], step: Step, anchors: dict[str, Tensor] | None, scale: float
+        self, parameters: dict[str, Tensor], step: LocalStep, anchors: dict[str, Tensor] | None, scale: float
     ) -> tuple[float, int, float]:
         """Take one SGD step. Return its loss sum and count, and the device's loss scale after it."""
         training, tensors = self.training, list(parameters.values())

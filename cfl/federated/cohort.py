@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cfl import rng
-from cfl.config.schema import FederatedConfig
-from cfl.continual.buffers import Buffers
 from cfl.data.base import RowIndex
-from cfl.engines.base import DeviceJob, Step, Work
+from cfl.defences.buffers import Buffers
+from cfl.engines.base import DeviceJob, LocalStep, Work
+from cfl.federated.settings import FederatedConfig
+from cfl.runtime import rng
 
 
 class Cohorts:
@@ -38,12 +38,12 @@ class Cohorts:
         new = self.train.of(device, None if self.static else self.window)
         rows = generator.permutation(np.concatenate([new, self.buffers.of(device)]))
         rows = rows[: config.max_examples_per_device]
-        steps: list[Step] = []
+        steps: list[LocalStep] = []
         for epoch in range(config.local_epochs):
             rows = generator.permutation(rows) if epoch else rows
             for start in range(0, len(rows), config.client_batch_size):
                 batch = rows[start : start + config.client_batch_size]
-                steps.append(Step(batch, rng.key(self.seed, "step", *where, len(steps))))
+                steps.append(LocalStep(batch, rng.key(self.seed, "step", *where, len(steps))))
         return DeviceJob(
             device, float(len(rows)) if config.weighting == "examples" else 1.0, len(rows), steps
         )

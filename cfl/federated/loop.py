@@ -13,27 +13,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from cfl import rng
-from cfl.config.schema import FitConfig
-from cfl.continual.buffers import Buffers
-from cfl.continual.replay import ReplayStrategy
+from cfl.callbacks.base import Callback, Round
+from cfl.commands.keys import FitConfig
+from cfl.defences.buffers import Buffers
+from cfl.defences.replay import ReplayStrategy
 from cfl.engines.base import CohortUpdate, DeviceJob, Engine
 from cfl.errors import CflError, require
-from cfl.federated.callback import Callback, Round
 from cfl.federated.cohort import Cohorts, share_out
-from cfl.federated.ranks import Ranks
 from cfl.federated.server import Server
 from cfl.federated.state import Losses, State
 from cfl.metrics.fgt import ratio
-from cfl.models.losses import evaluating, seeded
 from cfl.runs.checkpoint import Checkpoints
 from cfl.runs.folder import RunFolder
-from cfl.runs.signals import StopRequest, stopped
-from cfl.weights import norm
+from cfl.runtime import rng
+from cfl.runtime.modes import evaluating, seeded
+from cfl.runtime.ranks import Ranks
+from cfl.runtime.signals import StopRequest, stopped
+from cfl.runtime.weights import norm
 
 log = logging.getLogger(__name__)
 
-CALMER = "Lower --federated.client_lr or the server's rate, or set --federated.client_clip_norm."
+LOWER_THE_RATES = "Lower --federated.client_lr or the server's rate, or set --federated.client_clip_norm."
 
 
 class Simulation:
@@ -94,7 +94,7 @@ class Simulation:
         after = self.weights.flat()
         require(
             math.isfinite(after.sum()),
-            f"The weights are not finite after round {index}, in window {self.state.window}. {CALMER}",
+            f"The weights are not finite after round {index}, in window {self.state.window}. {LOWER_THE_RATES}",
         )
         record = {
             "window": self.state.window,
@@ -125,7 +125,7 @@ class Simulation:
         # One reduction carries it all: each job and each rank has its own slots behind the delta.
         slots = np.zeros((2, len(jobs) + ranks.size))
         slots[:, mine] = update.loss_sums, update.counts
-        slots[:, len(jobs) + ranks.index] = self._stop.signal_number, due and ranks.is_first
+        slots[:, len(jobs) + ranks.index] = self._stop.signal_number, due and ranks.is_rank_zero
         packed = ranks.sum(torch.cat([update.delta, torch.from_numpy(slots).to(update.delta).view(-1)]))
         slots = packed[-slots.size :].view(2, -1).double().cpu().numpy()
         (loss_sums, counts), (signals, votes) = np.split(slots, [len(jobs)], axis=1)
@@ -136,7 +136,7 @@ class Simulation:
         for position in np.flatnonzero(~np.isfinite(update.loss_sums)).tolist():
             raise CflError(
                 f"The loss or its gradient is not finite in window {self.state.window}, round {index}, "
-                f"on device {self.data.partition.device_ids[jobs[position].device]!r}. {CALMER}"
+                f"on device {self.data.partition.device_ids[jobs[position].device]!r}. {LOWER_THE_RATES}"
             )
 
     def _evaluate(self) -> None:
@@ -145,7 +145,7 @@ class Simulation:
             sums, losses.counts = self.evaluate(losses.index.rows)
             require(
                 np.isfinite(sums).all(),
-                f"The test loss is not finite at checkpoint {len(losses.sums)}. {CALMER}",
+                f"The test loss is not finite at checkpoint {len(losses.sums)}. {LOWER_THE_RATES}",
             )
             losses.sums.append(sums)
 
@@ -166,7 +166,7 @@ class Simulation:
 
     def _save(self) -> None:
         self._tick()
-        if self.ranks.is_first:
+        if self.ranks.is_rank_zero:
             self._checkpoints.save(len(self.state.rounds), self.state.state_dict())
         self._saved_at = time.monotonic()
 
@@ -181,7 +181,7 @@ class Simulation:
             self.state.load_state_dict(saved, self.ranks.device)
             log.info(f"Continuing after round {len(self.state.rounds)}.")
         require(
-            self.ranks.from_first(len(self.state.rounds)) == len(self.state.rounds),
+            self.ranks.broadcast(len(self.state.rounds)) == len(self.state.rounds),
             f"The ranks see different checkpoints in {self.folder.path}. Put --out_dir where all nodes can read it.",
         )
         return saved is not None

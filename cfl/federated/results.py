@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cfl import files
 from cfl.federated.loop import Simulation
 from cfl.federated.state import Losses
 from cfl.metrics.fgt import best_checkpoint, paired_error
 from cfl.metrics.stability import instability
 from cfl.metrics.torch_metrics import Forgetting, Perplexity
-from cfl.models.masked_lm import MaskedLM
 from cfl.runs.checkpoint import save_tensors
+from cfl.runtime import files
+from cfl.tasks.masked_lm import MaskedLM
 
 
 def summarize(run: Simulation) -> dict[str, Any]:

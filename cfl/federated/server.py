@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cfl.config.plugins import Plugin
 from cfl.errors import CflError
-from cfl.weights import Weights
+from cfl.runtime.weights import Weights
 
 
 class Server:

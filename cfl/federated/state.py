@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cfl.continual.buffers import Buffers
+from cfl.callbacks.base import Callback
 from cfl.data.base import RowIndex
-from cfl.federated.callback import Callback
+from cfl.defences.buffers import Buffers
 from cfl.federated.server import Server
 from cfl.metrics.fgt import ratio
 

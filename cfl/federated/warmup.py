@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from cfl import __version__, files, rng
-from cfl.config.schema import WarmupConfig
+from cfl import __version__
 from cfl.data.base import FederatedData
 from cfl.engines.base import LocalTraining
 from cfl.engines.select import select_engine
 from cfl.errors import require
-from cfl.models.masked_lm import MaskedLM
+from cfl.federated.settings import WarmupConfig
 from cfl.runs.checkpoint import DamagedCheckpoint, checksum, load_state, save_state
-from cfl.weights import Weights
+from cfl.runtime import files, rng
+from cfl.runtime.weights import Weights
+from cfl.tasks.masked_lm import MaskedLM
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from cfl.commands.sweep.folder import read_sweep
 from cfl.errors import CflError, require
 from cfl.report.run import Run
 from cfl.runs.folder import RunFolder
-from cfl.sweep.folder import read_sweep
 
 _STATUS = {"new": "not started", "running": "running", "stopped": "stopped", "failed": "failed"}
 

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from cfl import files
 from cfl.metrics.fgt import fgt_curves, rcp
 from cfl.report import devices, keys, strategies
 from cfl.report.run import Run
 from cfl.report.stats import Estimate, paired, seed_adjusted_means
+from cfl.runtime import files
 
 
 @dataclass(eq=False)

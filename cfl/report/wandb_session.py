@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cfl import files
-from cfl.config.schema import WandbConfig
 from cfl.errors import Interrupted
+from cfl.report.settings import WandbConfig
+from cfl.runtime import files
 
 log = logging.getLogger(__name__)
 

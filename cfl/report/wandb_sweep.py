@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cfl import files
-from cfl.config.schema import WandbConfig
 from cfl.report import tables
+from cfl.report.settings import WandbConfig
 from cfl.report.study import Study
 from cfl.report.wandb_session import Session
+from cfl.runtime import files
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from cfl import files
 from cfl.errors import CflError, require
 from cfl.report import figures, page, tables
 from cfl.report.sources import LeftOut
 from cfl.report.study import Study
+from cfl.runtime import files
 
 PAGE = "index.html"
 MANIFEST = ".cfl-report.json"

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cfl import files
 from cfl.errors import CflError, require
 from cfl.runs.folder import FORMAT_VERSION
+from cfl.runtime import files
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import yaml
 from filelock import FileLock, Timeout
 
-from cfl import __version__, files
+from cfl import __version__
 from cfl.config import flatten, to_dict, to_yaml
 from cfl.errors import CflError, Interrupted, require
+from cfl.runtime import files
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,7 +7,7 @@ from torch import nn
 
 from cfl.attribution.probe import loss_and_gradient, standard_error
 from cfl.errors import CflError
-from cfl.weights import Weights
+from cfl.runtime.weights import Weights
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import yaml
 
 import cfl
 from cfl.cli import main
+from cfl.commands.keys import FitConfig
 from cfl.config import load, to_dict, to_yaml
 from cfl.config.layers import read_flags
-from cfl.config.schema import FitConfig
 
 
 class Tagged(cfl.Callback):
@@ -91,7 +91,7 @@ def test_the_resolved_config_loads_as_itself(tmp_path):
             "--replay Uniform",
             "Give NoReplay, NaiveUniform, ApproximateUniform, FixedProportion, Unbounded, or",
         ),
-        ("--replay pathlib.Path", "must be a subclass of cfl.continual.replay.ReplayStrategy"),
+        ("--replay pathlib.Path", "must be a subclass of cfl.defences.replay.ReplayStrategy"),
         ("--replay null", "--replay cannot be null"),
         ("--replay", "--replay needs a class"),
         ("--replay FixedProportion --replay.p 2", "--replay.p must be between 0 and 1"),

@@ -12,7 +12,7 @@ import pyarrow as pa
 from cfl.data import loading
 from cfl.data.notes import Notes
 from cfl.data.options import Reading
-from cfl.data.rows import Rows
+from cfl.data.rows import SourceRows
 from cfl.data.text import TextData
 
 NAMES = ["device_id", "timestamp", "text"]
@@ -61,7 +61,7 @@ def save(path, content):
 
 def read(source, **options):
     """The (device, seconds, text) rows of a source, and the notes on them."""
-    rows = Rows.load(loading.from_files(str(source), Reading(**options), Notes()))
+    rows = SourceRows.load(loading.from_files(str(source), Reading(**options), Notes()))
     return [
         (rows.device_ids[r["device"]], r.get("time"), r["text"]) for r in rows.table.to_pylist()
     ], rows.notes

@@ -13,7 +13,7 @@ from cfl.data import image_sets
 from cfl.data.idx import read_idx
 from cfl.data.image_sets import FILES, load_image_set
 from cfl.errors import CflError
-from tests.localize.idx_files import idx_bytes, write_images
+from tests.commands.localize.idx_files import idx_bytes, write_images
 
 LABELS = b"\x00\x00\x08\x01\x00\x00\x00\x03\x07\x00\x09"
 DEBIAN = Path("/usr/share/datasets")

@@ -9,7 +9,7 @@ from cfl.cli import main
 from cfl.data.images import ImageData
 from cfl.data.scenarios import load_tasks
 from cfl.errors import CflError
-from tests.localize.idx_files import write_images
+from tests.commands.localize.idx_files import write_images
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_bad_arguments_are_named(options):
 
 
 def test_the_image_configs_import_without_torch():
-    code = "import sys, cfl.data.images, cfl.localize.run; sys.exit('torch' in sys.modules)"
+    code = "import sys, cfl.data.images, cfl.commands.localize.run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -9,11 +9,12 @@ import transformers
 
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches, TokenTable
-from cfl.engines.base import DeviceJob, Step
-from cfl.engines.fast import groups, hardware
+from cfl.engines.base import DeviceJob, LocalStep
+from cfl.engines.fast import groups
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.reference import ReferenceEngine
-from cfl.models.masked_lm import MaskedLM
+from cfl.runtime import hardware
+from cfl.tasks.masked_lm import MaskedLM
 
 KINDS = ("bert", "distilbert", "roberta")
 PAD, START, END, MASK = 1, 0, 2, 3
@@ -62,7 +63,9 @@ def cohort(sizes=(1, 9, 4, 2, 14, 1, 5, 3), batch=4, epochs=1, seed=0, rows=60):
         own, steps = generator.choice(rows, size, replace=False), []
         for _ in range(epochs):
             own = generator.permutation(own)
-            steps += [Step(own[i : i + batch], int(generator.integers(2**63))) for i in range(0, size, batch)]
+            steps += [
+                LocalStep(own[i : i + batch], int(generator.integers(2**63))) for i in range(0, size, batch)
+            ]
         jobs.append(DeviceJob(device, float(generator.uniform(0.5, 9)), size, steps))
     return jobs
 

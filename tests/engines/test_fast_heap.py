@@ -9,8 +9,8 @@ import pytest
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
 START = """
 import resource, numpy as np
-from cfl.engines.fast import heap
-from cfl.engines.fast.hardware import MB
+from cfl.runtime import heap
+from cfl.runtime.hardware import MB
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     np.ones(80 * MB, np.uint8)

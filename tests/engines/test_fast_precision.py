@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from cfl.continual.regularizer import ModelRegularizer
+from cfl.defences.regularizer import ModelRegularizer
 from cfl.engines.base import LocalTraining
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.fast.network import Network

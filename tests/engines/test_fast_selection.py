@@ -6,14 +6,14 @@ import torch
 import transformers
 from torch import nn
 
-from cfl.continual.regularizer import ModelRegularizer
-from cfl.engines.base import DeviceJob, LocalTraining, Step
+from cfl.defences.regularizer import ModelRegularizer
+from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
 from cfl.engines.fast.architecture import Architecture
 from cfl.engines.fast.groups import Planner
 from cfl.engines.select import select_engine
 from cfl.errors import CflError
-from cfl.models.masked_lm import MaskedLM
-from cfl.weights import Weights
+from cfl.runtime.weights import Weights
+from cfl.tasks.masked_lm import MaskedLM
 from tests.engines.fast_cases import KINDS, Text, assert_same_update, cohort, model
 
 SGD = LocalTraining(0.1)
@@ -163,7 +163,7 @@ def test_the_work_of_a_job_grows_with_its_rows_and_steps_and_ignores_its_cohort(
     engine, _ = select_engine("fast", model(), Text(), SGD)
     rows = np.arange(8)
     few, one_step, two_steps = (
-        DeviceJob(0, 1, 8, [Step(part, 0) for part in parts])
+        DeviceJob(0, 1, 8, [LocalStep(part, 0) for part in parts])
         for parts in ([rows[:4]], [rows], [rows[:4], rows[4:]])
     )
     work = engine.work([few, one_step, two_steps])

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cfl.continual.regularizer import ModelRegularizer
+from cfl.defences.regularizer import ModelRegularizer
 from cfl.engines.base import DeviceJob, LocalTraining
 from cfl.engines.fast.engine import FastEngine
 from tests.engines.fast_cases import (

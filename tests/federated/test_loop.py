@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 import cfl
-from cfl.engines.base import DeviceJob, LocalTraining, Step, Work
+from cfl.engines.base import DeviceJob, LocalStep, LocalTraining, Work
 from cfl.engines.reference import ReferenceEngine
 from cfl.federated.cohort import share_out
 from tests.toy import Mean, ToyData, toy_fit
@@ -145,7 +145,7 @@ def test_callbacks_see_each_stage_in_order(tmp_path):
 
 
 def test_ranks_get_the_largest_device_first():
-    jobs = [DeviceJob(i, 1, size, [Step(np.arange(size), 0)]) for i, size in enumerate([2, 9, 4, 5, 1])]
+    jobs = [DeviceJob(i, 1, size, [LocalStep(np.arange(size), 0)]) for i, size in enumerate([2, 9, 4, 5, 1])]
     work = ReferenceEngine(Mean(), ToyData([[1]]), LocalTraining(0.1)).work(jobs)
     assert share_out(jobs, work, 2) == [[1, 0], [3, 2, 4]]
     assert share_out(jobs[:1], Work([2]), 3) == [[0], [], []]
@@ -153,7 +153,7 @@ def test_ranks_get_the_largest_device_first():
 
 
 def jobs_with(steps):
-    return [DeviceJob(i, 1, count, [Step(np.arange(1), 0)] * count) for i, count in enumerate(steps)]
+    return [DeviceJob(i, 1, count, [LocalStep(np.arange(1), 0)] * count) for i, count in enumerate(steps)]
 
 
 def test_long_devices_share_a_rank_when_lock_step_makes_that_cheaper():

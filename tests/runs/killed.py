@@ -13,7 +13,7 @@ from pathlib import Path
 
 import transformers
 
-import cfl.attribution.federated
+import cfl.callbacks.attribution
 import cfl.federated.results
 import cfl.federated.warmup
 from cfl.cli import main

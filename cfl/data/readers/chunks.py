@@ -20,7 +20,7 @@ PYTHON_CHUNK_ROWS = 8_192
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """One file."""
 
     path: Path

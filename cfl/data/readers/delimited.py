@@ -13,7 +13,7 @@ from typing import Any
 from cfl.data.notes import Notes, plural
 from cfl.data.options import MAX_LINE_CHARACTERS, Reading
 from cfl.data.readers import plain
-from cfl.data.readers.chunks import Chunk, Source, column_number, find, gather, missing_columns
+from cfl.data.readers.chunks import Chunk, SourceFile, column_number, find, gather, missing_columns
 from cfl.errors import CflError
 
 SEPARATORS = ",\t;|"
@@ -31,7 +31,7 @@ class Layout:
     header: list[str] | None
 
 
-def read(source: Source, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
+def read(source: SourceFile, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
     previous_limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
     try:
         with plain.open_text(source.path, encoding) as file:
@@ -55,7 +55,7 @@ def _reader(lines: Iterable[str], separator: str, reading: Reading, strict: bool
 
 
 def _rows(
-    lines: Iterable[str], layout: Layout, source: Source, reading: Reading, notes: Notes
+    lines: Iterable[str], layout: Layout, source: SourceFile, reading: Reading, notes: Notes
 ) -> Iterator[tuple[int, list[str]]]:
     reader = _reader(lines, layout.separator, reading, strict=True)
     positions = list(layout.positions.values())
@@ -86,7 +86,7 @@ def _rows(
         notes.say(f"Read {plural(spanning, 'row')} with a line break inside quotes.")
 
 
-def _layout(head: list[str], source: Source, reading: Reading) -> Layout:
+def _layout(head: list[str], source: SourceFile, reading: Reading) -> Layout:
     """Find the separator and the header together: they are the pair under which the columns exist."""
     declared = re.fullmatch(r'"?sep=([^"])"?\n', head[0], re.IGNORECASE)
     separators = reading.delimiter or (declared[1] if declared else SEPARATORS)
@@ -122,7 +122,7 @@ def _layout(head: list[str], source: Source, reading: Reading) -> Layout:
 
 
 def _numbered_layout(
-    separator: str, rows: list[list[str]], width: int, source: Source, wanted: dict[str, str]
+    separator: str, rows: list[list[str]], width: int, source: SourceFile, wanted: dict[str, str]
 ) -> Layout:
     """With columns by number, data starts at the first full row whose time or window holds a digit."""
     positions = _positions(wanted, [""] * width, source)
@@ -140,7 +140,7 @@ def _numbered_layout(
     return Layout(separator, positions, width, skip, None)
 
 
-def _positions(wanted: dict[str, str], names: list[str], source: Source) -> dict[str, int]:
+def _positions(wanted: dict[str, str], names: list[str], source: SourceFile) -> dict[str, int]:
     positions = {}
     for role, name in wanted.items():
         number = column_number(name)
@@ -150,7 +150,7 @@ def _positions(wanted: dict[str, str], names: list[str], source: Source) -> dict
     return positions
 
 
-def _absent(wanted: dict[str, str], positions: dict[str, int], source: Source) -> dict[str, str]:
+def _absent(wanted: dict[str, str], positions: dict[str, int], source: SourceFile) -> dict[str, str]:
     return {
         role: name
         for role, name in wanted.items()

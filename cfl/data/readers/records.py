@@ -12,7 +12,7 @@ from typing import Any
 from cfl.data.notes import Notes, quoted
 from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_NESTING, Reading
 from cfl.data.readers import leaf, plain
-from cfl.data.readers.chunks import Chunk, Source, column_number, find, gather, missing_columns
+from cfl.data.readers.chunks import Chunk, SourceFile, column_number, find, gather, missing_columns
 from cfl.errors import CflError, require
 
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
@@ -24,7 +24,7 @@ PROBE_RECORDS = 10_000
 Records = Iterator[tuple[int, Any]]
 
 
-def read(source: Source, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
+def read(source: SourceFile, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
     by_line = _has_a_record_per_line(source.path, encoding)
     place = f"{source.path}, {'line' if by_line else 'record'}"
     records = (

@@ -16,7 +16,7 @@ import xxhash
 from cfl.data.notes import Notes, listed
 from cfl.data.options import Reading
 from cfl.data.readers import delimited, plain, records, tables
-from cfl.data.readers.chunks import Chunk, Source, find
+from cfl.data.readers.chunks import Chunk, SourceFile, find
 from cfl.errors import CflError, require
 
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
@@ -27,14 +27,14 @@ METADATA = {"state.json", "dataset_info.json", "dataset_infos.json", "dataset_di
 SPLIT_FOLDERS = {"train", "test", "validation", "valid", "val", "dev", "warmup"}
 
 
-def resolve(source: str, notes: Notes) -> list[Source]:
+def resolve(source: str, notes: Notes) -> list[SourceFile]:
     """The files of a file, folder, glob or hub name."""
     if source.startswith("hf:"):
         name = source.removeprefix("hf:")
         return resolve(name, notes) if os.path.isdir(name) else _hub(name)
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
-        return [Source(path)]
+        return [SourceFile(path)]
     require(
         not os.path.exists(path) or path.is_dir(),
         f"--data.source {source} is a pipe or device. Save its content to a file first.",
@@ -49,7 +49,7 @@ def resolve(source: str, notes: Notes) -> list[Source]:
     found = (file for match in matches for file in (_folder(match, notes) if match.is_dir() else [match]))
     files = list({file.resolve(): file for file in found}.values())
     require(files, f"--data.source {source} holds no Parquet, Arrow, CSV, TSV or JSON file.")
-    return [Source(file, _constants(file.relative_to(root))) for file in files]
+    return [SourceFile(file, _constants(file.relative_to(root))) for file in files]
 
 
 def _suffix(path: Path) -> str:
@@ -94,7 +94,7 @@ def _constants(relative: Path) -> dict[str, str | None]:
     return constants
 
 
-def _hub(name: str) -> list[Source]:
+def _hub(name: str) -> list[SourceFile]:
     """Every split of `NAME` or `NAME:CONFIG`, as the Arrow files that `datasets` keeps."""
     import datasets
 
@@ -106,13 +106,13 @@ def _hub(name: str) -> list[Source]:
             "Check the name and the network. To choose a configuration, write hf:NAME:CONFIG."
         ) from error
     return [
-        Source(Path(file), {"split": str(split)})
+        SourceFile(Path(file), {"split": str(split)})
         for split, part in splits.items()
         for file in [entry["filename"] for entry in part.cache_files] or [tables.store(part)]
     ]
 
 
-def digest(sources: list[Source]) -> list[object]:
+def digest(sources: list[SourceFile]) -> list[object]:
     """Changes with any byte of any file, whatever its size and date say."""
     result: list[object] = []
     for source in sources:
@@ -127,7 +127,7 @@ def digest(sources: list[Source]) -> list[object]:
     return result
 
 
-def read(source: Source, reading: Reading, notes: Notes) -> Iterator[Chunk]:
+def read(source: SourceFile, reading: Reading, notes: Notes) -> Iterator[Chunk]:
     """The wanted columns of one file."""
     try:
         for chunk in _by_format(source, reading, notes):
@@ -144,7 +144,7 @@ def read(source: Source, reading: Reading, notes: Notes) -> Iterator[Chunk]:
         raise CflError(f"Cannot read {source.path}: {error} (is it damaged or cut short?)") from error
 
 
-def _by_format(source: Source, reading: Reading, notes: Notes) -> Iterator[Chunk]:
+def _by_format(source: SourceFile, reading: Reading, notes: Notes) -> Iterator[Chunk]:
     path, suffix = source.path, _suffix(source.path)
     with plain.open_bytes(path) as file:
         magic = file.read(64)

@@ -13,16 +13,16 @@ import xxhash
 
 from cfl.data.notes import quoted
 from cfl.data.options import MAX_NESTING, MAX_ROWS, Reading
-from cfl.data.readers.chunks import CHUNK_ROWS, Chunk, Source, column_number, find, missing_columns
+from cfl.data.readers.chunks import CHUNK_ROWS, Chunk, SourceFile, column_number, find, missing_columns
 from cfl.errors import CflError, require
-from cfl.files import cached
+from cfl.runtime.files import cached
 
 TOO_MANY_ROWS = (
     f"has more than {MAX_ROWS:,} rows, which is the limit. Export fewer devices or a shorter time."
 )
 
 
-def read_parquet(source: Source, reading: Reading) -> Iterator[Chunk]:
+def read_parquet(source: SourceFile, reading: Reading) -> Iterator[Chunk]:
     with source.path.open("rb") as file:
         parquet = pq.ParquetFile(file, coerce_int96_timestamp_unit="us")
         require(parquet.metadata.num_rows <= MAX_ROWS, f"{source.path} {TOO_MANY_ROWS}")
@@ -31,18 +31,18 @@ def read_parquet(source: Source, reading: Reading) -> Iterator[Chunk]:
         yield from _chunks(batches, paths, source)
 
 
-def read_arrow(source: Source, reading: Reading, stream: bool) -> Iterator[Chunk]:
+def read_arrow(source: SourceFile, reading: Reading, stream: bool) -> Iterator[Chunk]:
     with pa.memory_map(str(source.path)) as file:
         table = (pa.ipc.open_stream(file) if stream else pa.ipc.open_file(file)).read_all()
         yield from read_table(table, source, reading)
 
 
-def read_table(table: pa.Table, source: Source, reading: Reading) -> Iterator[Chunk]:
+def read_table(table: pa.Table, source: SourceFile, reading: Reading) -> Iterator[Chunk]:
     require(len(table) <= MAX_ROWS, f"{source.path} {TOO_MANY_ROWS}")
     return _chunks(table.to_batches(CHUNK_ROWS), _locate(table.schema, source, reading), source)
 
 
-def _locate(schema: pa.Schema, source: Source, reading: Reading) -> dict[str, tuple[str, ...]]:
+def _locate(schema: pa.Schema, source: SourceFile, reading: Reading) -> dict[str, tuple[str, ...]]:
     """The path to each role's column, through any structs."""
     leaves = list(_leaves(schema, (), source))
     names = [".".join(path) for path in leaves]
@@ -60,7 +60,9 @@ def _locate(schema: pa.Schema, source: Source, reading: Reading) -> dict[str, tu
     return paths
 
 
-def _leaves(fields: Iterable[pa.Field], above: tuple[str, ...], source: Source) -> Iterator[tuple[str, ...]]:
+def _leaves(
+    fields: Iterable[pa.Field], above: tuple[str, ...], source: SourceFile
+) -> Iterator[tuple[str, ...]]:
     require(
         len(above) < MAX_NESTING, f"{source.path} is nested deeper than the limit of {MAX_NESTING} levels."
     )
@@ -72,7 +74,7 @@ def _leaves(fields: Iterable[pa.Field], above: tuple[str, ...], source: Source) 
 
 
 def _chunks(
-    batches: Iterable[pa.RecordBatch], paths: dict[str, tuple[str, ...]], source: Source
+    batches: Iterable[pa.RecordBatch], paths: dict[str, tuple[str, ...]], source: SourceFile
 ) -> Iterator[Chunk]:
     done = 0
     for batch in batches:
@@ -81,7 +83,7 @@ def _chunks(
         done += len(batch)
 
 
-def _column(batch: pa.RecordBatch, path: tuple[str, ...], role: str, source: Source) -> pa.Array:
+def _column(batch: pa.RecordBatch, path: tuple[str, ...], role: str, source: SourceFile) -> pa.Array:
     array = batch.column(path[0])
     for name in path[1:]:
         array = pc.struct_field(array, [name])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cfl import rng
+from cfl.runtime import rng
 
 ACTIVITY_SIGMA = 1.2  # log-normal: the busiest tenth of the devices makes nearly half of the requests
 TRANSIENT_SHARE = 0.5  # of devices that come and go, at a drift of 1 or more

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cfl import rng
 from cfl.data.synthetic import SyntheticOptions
 from cfl.data.synthetic.grammar import Grammar, load_grammar
 from cfl.data.synthetic.population import Population
 from cfl.data.synthetic.world import World
 from cfl.errors import require
+from cfl.runtime import rng
 
 WEEK = timedelta(weeks=1)
 HABIT_SHARE = 0.5  # of a device's choices that repeat one of its favourites

@@ -11,8 +11,8 @@ from typing import Protocol
 
 import numpy as np
 
-from cfl import rng
 from cfl.data.synthetic.grammar import Grammar
+from cfl.runtime import rng
 
 YEAR = 365.25 / 7  # in weeks, like every length below
 FASHION_PERIOD = (40, 160)
@@ -29,7 +29,7 @@ CATALOGUE_SHARE = 0.2  # of requests for a title; the rest go to those that are 
 Weighted = tuple[list[str], np.ndarray]
 
 
-class Source(Protocol):
+class SourceFile(Protocol):
     """Fills one slot."""
 
     def at(self, clock: float) -> Weighted:
@@ -123,7 +123,7 @@ class World:
         def draw(*name: str | int) -> np.random.Generator:
             return rng.generator(seed, "synthetic", "fashion", *name)
 
-        def source(slot: str) -> Source:
+        def source(slot: str) -> SourceFile:
             name = slot[1:-1] if slot.startswith("{") else None
             if name in grammar.trends:
                 return Trending(grammar, name, seed)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfl.engines.fast import hardware
 from cfl.engines.fast.segments import send, starts_of
+from cfl.runtime import hardware
 
 # What one more bucket costs in launches, and one more padded token in copies of its hidden state.
 BUCKET_LAUNCHES = 60

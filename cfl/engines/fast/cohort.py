@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfl.continual.regularizer import ModelRegularizer
 from cfl.data.tokens import TokenTable
-from cfl.engines.base import DeviceJob, LocalTraining, Step
-from cfl.engines.fast import hardware
+from cfl.defences.regularizer import ModelRegularizer
+from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.gradients import Dense, Gradient
 from cfl.engines.fast.history import PastStep, past_step
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
+from cfl.runtime import hardware
 
 
 def by_parameter(parameters: Collection[Tensor], flat: Tensor) -> dict[Tensor, Tensor]:
@@ -65,15 +65,15 @@ class Cohort:
         assert self.anchor is not None
         return self._copies(self.parameters, 1)[0].sub_(self.anchor)
 
-    def add(self, jobs: Sequence[DeviceJob], private: list[Tensor], total: Tensor) -> Tally:
-        """Add Σ weight · delta to `total`. The devices hold copies of the `private` parameters only."""
+    def add(self, jobs: Sequence[DeviceJob], copied: list[Tensor], total: Tensor) -> Tally:
+        """Add Σ weight · delta to `total`. The devices hold copies of the `copied` parameters only."""
         tally, totals = self._tally(jobs), by_parameter(self.parameters, total)
-        shares, copies = total.new_tensor([job.weight for job in jobs]), self._copies(private, len(jobs))
+        shares, copies = total.new_tensor([job.weight for job in jobs]), self._copies(copied, len(jobs))
         past: dict[Tensor, list[PastStep]] = {}
         if len(jobs[0].steps) > 1:
-            past = {parameter: [] for parameter in set(self.parameters) - set(private)}
+            past = {parameter: [] for parameter in set(self.parameters) - set(copied)}
         for k in range(len(jobs[0].steps)):
-            move = self._step_privately(jobs, k, private, copies, past, tally)
+            move = self._step_privately(jobs, k, copied, copies, past, tally)
             weighted = shares[: len(move.rates)] * move.rates
             while move.gradients:  # each factor is freed as soon as it has been used
                 parameter, gradient = move.gradients.popitem()
@@ -81,9 +81,9 @@ class Cohort:
                 if k + 1 < len(jobs[0].steps):
                     past[parameter].append(past_step(gradient, move.rates))
                 del gradient
-            if self.mu and not private:
+            if self.mu and not copied:
                 total.addcmul_(self.server_offset, shares @ move.pulls)
-        for parameter, copy in by_parameter(private, copies).items():
+        for parameter, copy in by_parameter(copied, copies).items():
             Dense(copy.sub_(parameter)).add_to_sum(totals[parameter], shares)
         return tally
 
@@ -110,7 +110,7 @@ class Cohort:
         self,
         jobs: Sequence[DeviceJob],
         k: int,
-        private: list[Tensor],
+        copied: list[Tensor],
         copies: Tensor,
         past: Mapping[Tensor, list[PastStep]],
         tally: Tally,
@@ -118,26 +118,26 @@ class Cohort:
         """Take step k on the `copies`. Return the rest of the move: the gradients of the shared parameters."""
         steps = [job.steps[k] for job in jobs if k < len(job.steps)]
         copies = copies[: len(steps)]
-        own, offset = by_parameter(private, copies), self._offset(copies if k else None)
+        own, offset = by_parameter(copied, copies), self._offset(copies if k else None)
         move = self._move(steps, own if k else {}, past, offset, tally)
         for parameter, copy in own.items():
             if parameter in move.gradients:
                 move.gradients.pop(parameter).add_to_each(copy, move.rates)
-        if offset is not None and private:
+        if offset is not None and copied:
             copies.addcmul_(offset, move.pulls[:, None])
         return move
 
-    def _offset(self, private: Tensor | None) -> Tensor | None:
-        """w − anchor for devices with `private` weights, or for the server. None without a regulariser."""
+    def _offset(self, copied: Tensor | None) -> Tensor | None:
+        """w − anchor for devices with `copied` weights, or for the server. None without a regulariser."""
         if self.anchor is None or not self.mu:
             return None
-        if private is None:
+        if copied is None:
             return self.server_offset
-        return torch.sub(private, self.anchor, out=_rows(private, *private.shape))
+        return torch.sub(copied, self.anchor, out=_rows(copied, *copied.shape))
 
     def _move(
         self,
-        steps: list[Step],
+        steps: list[LocalStep],
         own: dict[Tensor, Tensor],
         past: Mapping[Tensor, list[PastStep]],
         offset: Tensor | None,

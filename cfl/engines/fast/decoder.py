@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from cfl.engines.fast import hardware
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.segments import Segments
+from cfl.runtime import hardware
 
 LOG2_E = math.log2(math.e)
 

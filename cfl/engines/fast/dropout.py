@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfl import rng
 from cfl.engines.fast.segments import send
+from cfl.runtime import rng
 
 RING = 2**20
 

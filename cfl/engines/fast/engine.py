@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfl.continual.regularizer import ModelRegularizer
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches
+from cfl.defences.regularizer import ModelRegularizer
 from cfl.engines.base import CohortUpdate, DeviceJob, Engine, LocalTraining, Work
-from cfl.engines.fast import hardware, heap
 from cfl.engines.fast.architecture import Architecture, why_not_stock
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.cohort import Cohort, by_parameter
@@ -21,7 +20,8 @@ from cfl.engines.fast.groups import Planner
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
 from cfl.engines.fast.segments import starts_of
-from cfl.models.masked_lm import MaskedLM
+from cfl.runtime import hardware, heap
+from cfl.tasks.masked_lm import MaskedLM
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 DOT_PIECE = 2**17
@@ -90,7 +90,7 @@ class FastEngine(Engine):
             for group in planner.groups(jobs, cohort.mu > 0, summed=True):
                 heap.trim(self.heap_allowance)
                 members = [jobs[number] for number in group.numbers]
-                tallies.append((group.numbers, cohort.add(members, group.private, total)))
+                tallies.append((group.numbers, cohort.add(members, group.copied, total)))
         loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
         for numbers, tally in tallies:
             loss_sums[numbers], counts[numbers] = tally.loss_sums.cpu().numpy(), tally.counts

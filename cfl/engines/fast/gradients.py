@@ -25,8 +25,8 @@ class Gradient(ABC):
         """⟨g_d, other⟩, where `other` has the parameter's shape, or one such value per device."""
 
     @abstractmethod
-    def add_to_each(self, private: Tensor, rates: Tensor) -> None:
-        """private[d] += rate_d · g_d."""
+    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
+        """copied[d] += rate_d · g_d."""
 
     @abstractmethod
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
@@ -46,8 +46,8 @@ class Dense(Gradient):
     def dots(self, other: Tensor) -> Tensor:
         return (self.values * other).flatten(1).sum(1)
 
-    def add_to_each(self, private: Tensor, rates: Tensor) -> None:
-        private.addcmul_(self.values, rates.view(-1, *[1] * (private.dim() - 1)))
+    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
+        copied.addcmul_(self.values, rates.view(-1, *[1] * (copied.dim() - 1)))
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         total.view(-1).addmv_(self.values.flatten(1).T, rates)
@@ -79,8 +79,8 @@ class Factored(Gradient):
         back = self.g @ other if other.dim() == 2 else self.segments.product(self.g, other)
         return self.segments.sum(back.mul_(self.x)).sum(1)
 
-    def add_to_each(self, private: Tensor, rates: Tensor) -> None:
-        self.segments.add_outer(private, *self._scaled(rates))
+    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
+        self.segments.add_outer(copied, *self._scaled(rates))
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         g, x = self._scaled(rates)
@@ -124,8 +124,8 @@ class Rows(Gradient):
     def dots_with_rows(self, rows: Tensor) -> Tensor:
         return self.segments.sum(self.rows * rows).sum(1)
 
-    def add_to_each(self, private: Tensor, rates: Tensor) -> None:
-        private[self.where] = private[self.where].addcmul_(self.rows, self.segments.spread(rates)[:, None])
+    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
+        copied[self.where] = copied[self.where].addcmul_(self.rows, self.segments.spread(rates)[:, None])
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         ids, order, starts = _runs(self.ids, total.device)
@@ -147,9 +147,9 @@ class Tied(Gradient):
     def dots(self, other: Tensor) -> Tensor:
         return self.decoder.dots(other) + self.lookups.dots(other)
 
-    def add_to_each(self, private: Tensor, rates: Tensor) -> None:
-        self.decoder.add_to_each(private, rates)
-        self.lookups.add_to_each(private, rates)
+    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
+        self.decoder.add_to_each(copied, rates)
+        self.lookups.add_to_each(copied, rates)
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         self.decoder.add_to_sum(total, rates)

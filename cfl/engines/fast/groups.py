@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from cfl.data.tokens import TokenTable
 from cfl.engines.base import DeviceJob, Work
-from cfl.engines.fast import hardware
 from cfl.engines.fast.architecture import Architecture
 from cfl.engines.fast.segments import starts_of
-from cfl.weights import Weights
+from cfl.runtime import hardware
+from cfl.runtime.weights import Weights
 
-# A private matrix costs about this many multiply-adds per element and step beyond a shared one, in the time of
+# A copied matrix costs about this many multiply-adds per element and step beyond a shared one, in the time of
 # the corrections that would replace it. The decoder's have few rows, and so run at half the rate.
 DECODER_COST = 22
 ENCODER_COST = 45
@@ -32,7 +32,7 @@ LAYER_LAUNCHES = 500
 
 
 class Matrices:
-    """Large matrices that are shared or private together, and what either costs a device with `steps`."""
+    """Large matrices that are shared or copied together, and what either costs a device with `steps`."""
 
     def __init__(self, weights: list[Tensor], copy_cost: int) -> None:
         self.weights, self.copy_cost = weights, copy_cost
@@ -55,7 +55,7 @@ class Group:
 
     numbers: list[int]
     """Their places among the jobs, most steps first, so that those still training are always a prefix."""
-    private: list[Tensor]
+    copied: list[Tensor]
     """The parameters that each holds a copy of, in the order of `Weights`."""
 
 
@@ -72,8 +72,8 @@ class Planner:
         thin = {part.weight for part in (last.query, last.mix, last.up, last.down, model.head.dense)}
         # By level: all weights, all but the matrices that see masked rows only, no large matrix, nothing.
         shared = [set(), {decoder, *thin}, {decoder, *thin, *matrices}, set(everything)]
-        self.private = [[each for each in everything if each not in level] for level in shared]
-        self.private_sizes = [sum(each.numel() for each in level) for level in self.private]
+        self.copied = [[each for each in everything if each not in level] for level in shared]
+        self.private_sizes = [sum(each.numel() for each in level) for level in self.copied]
 
     def groups(self, jobs: Sequence[DeviceJob], pulled: bool, summed: bool) -> Iterator[Group]:
         """A device over the budget is a group alone.
@@ -103,7 +103,7 @@ class Planner:
             _, _, numbers, needs = zip(*sorted(plan), strict=True)
             for part in self._cut(needs, len(needs)):
                 one_step = summed and len(jobs[numbers[part.start]].steps) == 1
-                yield Group(list(numbers[part]), [] if one_step else self.private[level])
+                yield Group(list(numbers[part]), [] if one_step else self.copied[level])
 
     def work(self, jobs: Sequence[DeviceJob]) -> Work:
         """The time that jobs take, in multiply-adds of a large product. A job's steps count as equally large."""

@@ -20,13 +20,13 @@ class Layers:
     """The state of one forward and backward pass.
 
     Args:
-        private: Each device's own value of a parameter, as [device, ...]. The rest are the server's.
+        copied: Each device's own value of a parameter, as [device, ...]. The rest are the server's.
         past: The steps that the devices have added to the server's value of a parameter.
         autocast: The dtype of the layers' matrix products, if not the weights'.
         for_norms: Whether the gradients' norms will be taken.
     """
 
-    private: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    copied: Mapping[Tensor, Tensor] = field(default_factory=dict)
     past: Mapping[Tensor, Sequence[PastStep]] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     for_norms: bool = False
@@ -35,7 +35,7 @@ class Layers:
         self.gradients: dict[Tensor, Gradient] = {}
 
     def value(self, parameter: Tensor) -> Tensor:
-        return self.private[parameter] if parameter in self.private else parameter.detach()
+        return self.copied[parameter] if parameter in self.copied else parameter.detach()
 
     def low(self, x: Tensor) -> Tensor:
         return x if self.autocast is None else x.to(self.autocast)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfl.engines.fast import hardware
+from cfl.runtime import hardware
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:

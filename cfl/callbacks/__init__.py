@@ -1,0 +1,1 @@
+"""Observers of a live run."""

@@ -1,0 +1,151 @@
+"""Log `fit` and `localize` to Weights & Biases. docs/wandb.md lists every key."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cfl.callbacks.base import Callback, Round
+from cfl.config import flatten, to_dict
+from cfl.metrics.fgt import fgt_curves
+from cfl.report import keys, strategies
+from cfl.report.settings import WandbConfig
+from cfl.report.wandb_session import Session
+from cfl.runs.folder import RunFolder
+from cfl.runtime import files
+
+if TYPE_CHECKING:
+    from cfl.federated.loop import Simulation
+
+ROUND_KEYS = {
+    "train/loss": "train_loss",
+    "train/update_norm": "update_norm",
+    "train/largest_weight": "largest_weight",
+    "train/cohort_size": "cohort_size",
+    "train/examples": "examples",
+    "train/seconds": "seconds",
+}
+
+
+class WandbLogger(Callback):
+    """Logs each round and each checkpoint, and the tables at the end.
+
+    A point's step follows from its position in the run, and its values from the run's state. So a resumed
+    run offers its whole history again, and the logger needs no state of its own in the checkpoint.
+    """
+
+    def __init__(self, config: WandbConfig) -> None:
+        self.config = config
+        self._session: Session | None = None
+
+    def on_fit_start(self, run: Simulation) -> None:
+        self._session = session = Session(self.config, run.folder.path)
+        with session.guarded():
+            _start(session, run.folder, "fit", to_dict(run.config))
+            if session.active:
+                _define_axes(session, {"round": ["train/*"], "window": ["fgt/*", "loss/*"]})
+                self._catch_up(run)
+
+    def on_round_end(self, run: Simulation, round: Round) -> None:
+        self._catch_up(run)
+
+    def on_window_end(self, run: Simulation, window: int) -> None:
+        self._catch_up(run)
+
+    def on_fit_end(self, run: Simulation) -> None:
+        if (session := self._session) is None or not session.active:
+            return
+        with session.guarded():
+            from cfl.report.run import Run
+            from cfl.report.wandb_charts import fit_charts, scalars
+
+            session.run.summary.update(scalars(run.summary))
+            step = len(run.state.rounds) + len(run.state.losses.sums)
+            session.log(step, fit_charts(Run(run.folder, run.folder.path.name, run.summary)))
+
+    def teardown(self, run: Simulation, error: BaseException | None) -> None:
+        if self._session is not None:
+            self._session.close(error)
+
+    def _catch_up(self, run: Simulation) -> None:
+        """Steps count checkpoints and rounds in the order they happen: w_0, window 1's rounds, w_1, ..."""
+        if (session := self._session) is None or not session.active:
+            return
+        state, per_window = run.state, run.config.federated.rounds_per_window
+        with session.guarded():
+            for step in range(session.next_step, len(state.rounds) + len(state.losses.sums)):
+                checkpoint, rounds_since = divmod(step, per_window + 1)
+                index = checkpoint * per_window + rounds_since
+                if rounds_since:
+                    point = {key: state.rounds[index - 1][name] for key, name in ROUND_KEYS.items()}
+                else:
+                    losses = np.column_stack([state.losses.matrix(), state.losses.pooled()])
+                    point = {"window": checkpoint, **_checkpoint_point(losses, checkpoint)}
+                session.log(step, _present({"round": index, **point}))
+
+
+def log_localize_run(folder: Path, config: WandbConfig) -> None:
+    """Log a finished `localize` run from its folder. Calling it again doubles nothing."""
+    run_folder = RunFolder(folder)
+    if config.mode == "disabled":
+        return
+    session = Session(config, run_folder.path)
+    try:
+        with session.guarded():
+            from cfl.report.run import Run
+            from cfl.report.wandb_charts import localize_charts, scalars
+
+            run = Run(run_folder, run_folder.path.name)
+            _start(session, run_folder, "localize", run_folder.config())
+            if not session.active:
+                return
+            _define_axes(session, {"window": ["fgt/*", "loss/*", "accuracy/*"]})
+            accuracy = run.folder.table("accuracy")
+            for checkpoint in range(len(run.losses)):
+                rows = accuracy[accuracy.checkpoint == checkpoint]
+                point = {f"accuracy/task_{row.task:02d}": row.accuracy for row in rows.itertuples()}
+                point |= _checkpoint_point(run.losses, checkpoint)
+                session.log(checkpoint, _present({"window": checkpoint, **point}))
+            session.run.summary.update(scalars(run.summary))
+            session.log(len(run.losses), localize_charts(run))
+    finally:
+        session.close()
+
+
+def _start(session: Session, folder: RunFolder, command: str, config: dict[str, Any]) -> None:
+    """Beside the config go the keys that a sweep is filtered and grouped by."""
+    flat, record = flatten(config), folder.record()
+    tag = files.fingerprint(keys.as_text([keys.setting_keys(flat, command), keys.part(flat, "data")]))[:4]
+    filters = {"strategy": strategies.strategy(flat), "setting": f"{strategies.label(flat)} #{tag}"}
+    sizes = {"buffer_size": strategies.buffer_size(flat)} if command == "fit" else {}
+    facts = {**filters, **sizes, "data_fingerprint": record["data_fingerprint"]}
+    settings = {key: value for key, value in config.items() if key not in ("wandb", "out_dir")}
+    session.start(record["id"], folder.path.resolve().name, command, settings | facts)
+
+
+def _define_axes(session: Session, axes: Mapping[str, list[str]]) -> None:
+    for axis, patterns in axes.items():
+        session.run.define_metric(axis, hidden=True)
+        for pattern in patterns:
+            session.run.define_metric(pattern, step_metric=axis)
+
+
+def _checkpoint_point(losses: np.ndarray, checkpoint: int) -> dict[str, float]:
+    """`losses` has a column for each window, and then the pooled one."""
+    names = [*(f"window_{window:02d}" for window in range(1, losses.shape[1])), "pooled"]
+    fgt = fgt_curves(losses)[checkpoint]
+    measured = fgt[:-1][np.isfinite(fgt[:-1])]
+    return {
+        **{f"loss/{name}": float(loss) for name, loss in zip(names, losses[checkpoint], strict=True)},
+        **{f"fgt/{name}": float(value) for name, value in zip(names, fgt, strict=True)},
+        "fgt/mean": float(measured.mean()) if len(measured) else math.nan,
+    }
+
+
+def _present(point: Mapping[str, float]) -> dict[str, float]:
+    """A missing value leaves a gap."""
+    return {key: value for key, value in point.items() if math.isfinite(value)}

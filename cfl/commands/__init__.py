@@ -1,0 +1,1 @@
+"""One module or package for each command: the only code that sees a whole config."""

@@ -1,0 +1,55 @@
+"""The keys of `fit`. Importing this module loads no heavy library, so `--help` stays quick."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from cfl.attribution.settings import AttributionConfig
+from cfl.config.plugins import Plugin, Slot, slot_field
+from cfl.defences.settings import REGULARIZER, REPLAY
+from cfl.federated.settings import CheckpointConfig, FederatedConfig, WarmupConfig
+from cfl.report.settings import WandbConfig
+from cfl.runtime.settings import FabricConfig
+from cfl.tasks.settings import MODEL
+
+DATA = Slot(
+    "data",
+    "TextData",
+    "cfl.data.base.FederatedData",
+    {"TextData": "cfl.data.text.TextData", "ImageData": "cfl.data.images.ImageData"},
+    hint=" A file or table goes in --data.source.",
+)
+CALLBACKS = Slot("callbacks", None, "cfl.callbacks.base.Callback")
+
+
+@dataclass
+class FitConfig:
+    """One continual federated run.
+
+    Args:
+        seed: Seeds the weights, cohorts, batches, training masks, dropout and replay.
+        out_dir: The run folder; null names one under runs/ after the config.
+        data: TextData, ImageData, or a class path.
+        model: MaskedLM, CNN, or the class path of a LightningModule.
+        replay: NoReplay, NaiveUniform, ApproximateUniform, FixedProportion, Unbounded, or a class path.
+        regularizer: null, ModelRegularizer, or a class path.
+        callbacks: A list of class paths.
+    """
+
+    seed: int = 0
+    out_dir: str | None = None
+    data: Plugin = slot_field(DATA)  # noqa: RUF009
+    model: Plugin = slot_field(MODEL)  # noqa: RUF009
+    warmup: WarmupConfig = field(default_factory=WarmupConfig)
+    federated: FederatedConfig = field(default_factory=FederatedConfig)
+    replay: Plugin = slot_field(REPLAY)  # noqa: RUF009
+    regularizer: Plugin | None = slot_field(REGULARIZER)  # noqa: RUF009
+    callbacks: list[Plugin] = field(default_factory=list, metadata={"slot": CALLBACKS, "many": True})
+    attribution: AttributionConfig = field(default_factory=AttributionConfig)
+    fabric: FabricConfig = field(default_factory=FabricConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def warmup_seed(self) -> int:
+        return self.seed if self.warmup.seed is None else self.warmup.seed

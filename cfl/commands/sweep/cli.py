@@ -1,0 +1,128 @@
+"""`cfl sweep`: list a grid of runs, run it here, or submit it to SLURM."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentParser
+
+from cfl import config
+from cfl.commands.sweep import folder
+from cfl.commands.sweep.grid import read_grid
+from cfl.commands.sweep.listing import status_line, totals
+from cfl.commands.sweep.local import run_here
+from cfl.commands.sweep.slurm import Submission, submit
+from cfl.config.layers import read_flags
+from cfl.errors import CflError, require
+
+
+@dataclass
+class SweepOptions:
+    """What to do with the grid. By default its unfinished runs are run here.
+
+    Args:
+        out_dir: The sweep folder; null means runs/NAME. Without --config, the sweep saved there is used.
+        list: Show each run's index, status and name, and the cause of each failure. Runs nothing.
+        index: Only these runs: one index, or a list such as 0-22,30.
+        jobs: Runs at a time. Null means one here, and no limit on SLURM.
+        submit: Submit the unfinished runs as a SLURM array, with the report as a dependent job.
+        dry_run: With --submit, save the sweep and print the sbatch commands without running them.
+        print_config: Print the resolved config of each run. Runs nothing.
+    """
+
+    out_dir: str | None = None
+    list: bool = False
+    index: str | None = None
+    jobs: int | None = None
+    submit: bool = False
+    dry_run: bool = False
+    print_config: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.jobs is None or self.jobs >= 1, f"--jobs must be 1 or more, not {self.jobs}.")
+        require(
+            self.list + self.submit + self.print_config <= 1, "Give one of --list, --submit, --print_config."
+        )
+        require(self.submit or not self.dry_run, "--dry_run goes with --submit. To see the runs, use --list.")
+
+
+def main(argv: list[str]) -> int:
+    """Returns 0 when all went well, 1 if a run is left unfinished, and 128 + n when stopped by signal n."""
+    files, flags = read_flags(["--help" if word == "-h" else word for word in argv])
+    if flags.pop("help", False):
+        _parser().print_help()
+        return 0
+    own = {
+        field.name: flags.pop(field.name) for field in dataclasses.fields(SweepOptions) if field.name in flags
+    }
+    options = config.load(SweepOptions, overrides=own)
+    array, report = _take(flags, "sbatch."), _take(flags, "sbatch_report.")
+    require(options.submit or not (array or report), "Options for sbatch need --submit.")
+    submission = Submission(array, report, options.jobs, options.dry_run) if options.submit else None
+
+    sweep, configs = _open(files, flags, options)
+    runs = sweep.select(options.index)
+    if submission:
+        submit(sweep, runs, submission)
+        return 0
+    if options.print_config:
+        texts = [configs.get(run.name) or sweep.config_path(run).read_text("utf-8") for run in runs]
+        print(
+            "---\n".join(f"# {r.index}: {r.name}\n{text}" for r, text in zip(runs, texts, strict=True)),
+            end="",
+        )
+        return 0
+    if options.list:
+        print(*(status_line(sweep, run) for run in runs), totals(sweep, runs), sep="\n")
+        return 0
+    print(f"Each run's output goes to {sweep.path / 'logs'}.", flush=True)
+    code = run_here(sweep, runs, options.jobs or 1)
+    print(totals(sweep, runs) + (" Run the same command to continue." if code else ""))
+    return code
+
+
+def _open(
+    files: list[str], flags: dict[str, Any], options: SweepOptions
+) -> tuple[folder.Sweep, dict[str, str]]:
+    """The sweep to act on, and the configs of its runs where they may not be saved yet."""
+    if not files:
+        if options.out_dir is None:
+            shipped = ", ".join(
+                sorted(path.name for path in config.packaged("configs").glob("sweeps/*.yaml"))
+            )
+            raise CflError(
+                f"Give a grid with --config, or a sweep with --out_dir. configs/sweeps/ has {shipped}."
+            )
+        for key in flags:
+            raise CflError(f"--{key} is not a flag of sweep. To set a key of the runs, give --config too.")
+        return folder.read_sweep(Path(options.out_dir).expanduser()), {}
+    grid = read_grid(files[0])
+    planned = grid.plan(files[1:], flags)
+    path = Path(options.out_dir or Path("runs", grid.name)).expanduser()
+    sweep = folder.arrange(path, grid, planned)
+    sweep.select(options.index)  # refuse a wrong index before writing anything
+    if options.print_config:
+        return sweep, {run.name: folder.config_text(run) for run in planned}
+    return sweep if options.list else folder.save(path, grid, planned), {}
+
+
+def _take(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): flags.pop(key) for key in list(flags) if key.startswith(prefix)}
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        usage="cfl sweep --config GRID.yaml [--config FILE]... [--KEY VALUE]... [--list | --submit]",
+        description="List a grid of runs, run it here, or submit it to SLURM. Finished runs are skipped. "
+        "Any key of the runs, such as --data.source FILE, applies to all of them.",
+    )
+    parser.add_argument("--config", metavar="FILE", help="The grid. Further files stack on its base configs.")
+    parser.add_class_arguments(SweepOptions)
+    parser.add_argument(
+        "--sbatch.NAME", metavar="VALUE", help="An option for the array: --sbatch.time 8:00:00."
+    )
+    parser.add_argument("--sbatch_report.NAME", metavar="VALUE", help="An sbatch option for the report job.")
+    return parser

@@ -1,0 +1,95 @@
+"""Runs a sweep on this machine. Each run is a process of its own, so a crash costs only that run."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from cfl.commands.sweep.folder import Run, Sweep
+from cfl.commands.sweep.listing import status_line
+from cfl.errors import CflError
+from cfl.runtime import files
+from cfl.runtime.signals import SIGNALS, StopRequest
+
+CFL = [sys.executable, "-m", "cfl.cli"]
+POLL_SECONDS = 0.05
+
+
+def run_here(sweep: Sweep, runs: Sequence[Run], jobs: int) -> int:
+    """Run those of `runs` that are unfinished, `jobs` at a time.
+
+    Returns 0 if all are then finished, 128 + n if signal n stopped the sweep or a run, and 1 otherwise.
+    """
+    waiting, active = deque(runs), dict[subprocess.Popen[bytes], Run]()
+    stopped_by, forwarded = 0, False
+    with StopRequest() as stop:
+        try:
+            while active or (waiting and not stop.signal_number):
+                while waiting and len(active) < jobs and not stop.signal_number:
+                    run = waiting.popleft()
+                    if sweep.folder(run).status() not in ("finished", "running"):
+                        active[_start(sweep, run, jobs)] = run
+                if stop.signal_number and not forwarded:
+                    forwarded = True
+                    for process in active:
+                        process.terminate()  # never SIGINT: after the terminal's own, that would skip the save
+                for process in [process for process in active if process.poll() is not None]:
+                    stopped_by = _conclude(sweep, active.pop(process), process.returncode) or stopped_by
+                time.sleep(POLL_SECONDS)
+        finally:
+            for process in active:
+                process.terminate()
+    if all(sweep.folder(run).finished for run in runs):
+        return 0
+    stopped_by = stop.signal_number or stopped_by
+    return 128 + stopped_by if stopped_by else 1
+
+
+def _start(sweep: Sweep, run: Run, jobs: int) -> subprocess.Popen[bytes]:
+    folder, log = sweep.folder(run), sweep.log_path(run)
+    command = [*CFL, sweep.command, f"--config={sweep.config_path(run)}", f"--out_dir={folder.path}"]
+    environment = dict(os.environ)
+    if jobs > 1:
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, cpus // jobs)))
+    try:
+        files.remove(folder.path / "error.txt")
+        log.parent.mkdir(exist_ok=True)
+        with log.open("ab", buffering=0) as output:
+            output.write(f"\n--- started {time.strftime('%Y-%m-%d %H:%M:%S')}\n".encode())
+            print(f"{run.index:>4}  {'started':<8}  {run.name}", flush=True)
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, env=environment
+            )
+    except OSError as error:
+        raise CflError(
+            f"Cannot start {run.name}: {error}. Mend that and run the same command again."
+        ) from error
+
+
+def _conclude(sweep: Sweep, run: Run, code: int) -> int:
+    """Report an ended run, and record a cause that it could not. Returns the signal that stopped it, or 0."""
+    folder = sweep.folder(run)
+    number = -code if code < 0 else code - 128
+    stopped = number in SIGNALS and not folder.finished
+    if not stopped and folder.status() in ("new", "stopped"):
+        if code < 0:
+            hint = " That often means that memory ran out." if number == signal.SIGKILL else ""
+            folder.note_failure(f"Killed by signal {number} ({signal.strsignal(number)}).{hint}")
+        else:
+            folder.note_failure(f"Exit status {code}: {_last_line(sweep.log_path(run))}")
+    print(status_line(sweep, run), flush=True)
+    return number if stopped else 0
+
+
+def _last_line(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 2000))
+        last = file.read().decode(errors="replace").strip().splitlines()[-1]
+    return "no output" if last.startswith("--- started") else last

@@ -1,0 +1,137 @@
+"""Submits a sweep's unfinished runs as a SLURM array, and its report as a job that waits for them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cfl.commands.sweep.folder import Run, Sweep, as_ranges
+from cfl.config import packaged
+from cfl.errors import CflError, require
+from cfl.runtime.files import fingerprint
+
+SHARED_OPTIONS = ("account", "partition", "qos", "reservation")  # the report job takes these from the array
+OWN_OPTIONS = ("array", "comment", "clusters")
+TIMEOUT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Submission:
+    """How to submit: sbatch's options for the array and for the report, and a limit on tasks at once."""
+
+    array_options: Mapping[str, Any]
+    report_options: Mapping[str, Any]
+    jobs: int | None
+    dry_run: bool
+
+    def __post_init__(self) -> None:
+        for name in OWN_OPTIONS:
+            require(
+                name not in self.array_options,
+                f"--sbatch.{name} cannot be set: sweep relies on it to find its own jobs. "
+                "Choose runs with --index, and limit how many run at once with --jobs.",
+            )
+        require(
+            self.dry_run or (shutil.which("sbatch") and shutil.which("squeue")),
+            "--submit needs sbatch and squeue on the PATH. Use a login node, or see the commands with --dry_run.",
+        )
+
+
+def submit(sweep: Sweep, runs: Sequence[Run], how: Submission) -> None:
+    """Submit those of `runs` that are not finished, running, or in the queue already."""
+    folder = sweep.path.resolve()
+    tag = f"cfl-{fingerprint(str(folder))}"
+    queued = _queued(tag) if shutil.which("squeue") else {}
+    runs = [
+        r for r in runs if r.index not in queued and sweep.folder(r).status() not in ("finished", "running")
+    ]
+    if not runs:
+        print(f"Nothing to submit: every run is finished, running or in the queue ({len(queued)} there).")
+        return
+    logs = str(folder / "logs").replace("%", "%%")  # sbatch expands % in file names
+    array_options = {
+        "job-name": sweep.name,
+        "output": f"{logs}/slurm-%A_%a.out",
+        **how.array_options,
+        "array": as_ranges(runs) + (f"%{how.jobs}" if how.jobs else ""),
+        "comment": tag,
+    }
+    array_script, report_script = _script("sweep_array.sbatch"), _script("report.sbatch")
+    array = _sbatch(array_options, array_script, folder, how.dry_run)
+    report_options = {
+        "job-name": f"{sweep.name}-report",
+        "output": f"{logs}/slurm-report-%j.out",
+        "dependency": ":".join(["afterany", *sorted(set(queued.values())), array]),
+        **{name: value for name, value in how.array_options.items() if name in SHARED_OPTIONS},
+        **how.report_options,
+    }
+    if not how.dry_run:
+        print(f"Submitted runs {as_ranges(runs)} as array job {array}.", flush=True)
+    try:
+        report = _sbatch(report_options, report_script, folder, how.dry_run)
+    except CflError as error:
+        raise CflError(
+            f"{error}\nThe runs are submitted, but their report is not. When they end, run: "
+            + shlex.join(["cfl", "report", str(folder), "--out_dir", str(folder / "report")])
+        ) from error
+    if not how.dry_run:
+        print(f"Job {report} will then write the report to {folder / 'report'}.")
+
+
+def _script(name: str) -> Path:
+    """The user's copy under ./slurm if there is one, or else the one that ships with cfl."""
+    own = Path("slurm", name)
+    return own if own.is_file() else packaged("slurm") / name
+
+
+def _queued(tag: str) -> dict[int, str]:
+    """The sweep's tasks that SLURM still holds: each one's index, and its array job."""
+    listing = _call(["squeue", "--noheader", "--array", f"--user={os.getuid()}", "--format=%F %K %k"])
+    rows = [line.split(maxsplit=2) for line in listing.splitlines()]
+    return {int(row[1]): row[0] for row in rows if row[2:] == [tag] and row[1].isdigit()}
+
+
+def _sbatch(options: Mapping[str, Any], script: Path, folder: Path, dry_run: bool) -> str:
+    """Submit `script`, and return the job's id."""
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    command = ["sbatch", "--parsable", *flags, str(script), str(folder)]
+    if dry_run:
+        print(f"CFL_PYTHON={shlex.quote(_python())} {shlex.join(command)}")
+        return "ARRAY_JOB"
+    try:
+        (folder / "logs").mkdir(exist_ok=True)
+    except OSError as error:
+        raise CflError(f"Cannot make {folder / 'logs'}: {error.strerror}.") from error
+    answer = _call(command).strip()
+    job = answer.rpartition("\n")[2].partition(";")[0]
+    require(job.isdigit(), f"sbatch gave no job id, but: {answer!r}. Check the queue with squeue.")
+    return job
+
+
+def _python() -> str:
+    return os.environ.get("CFL_PYTHON", sys.executable)
+
+
+def _call(command: list[str]) -> str:
+    environment = os.environ | {"CFL_PYTHON": _python()}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=environment, timeout=TIMEOUT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CflError(f"{command[0]} did not answer: {error}. Check the queue, then try again.") from error
+    hint = (
+        "\nChange an option with --sbatch.NAME VALUE, such as --sbatch.partition gpu or --sbatch.gres none."
+    )
+    require(
+        done.returncode == 0,
+        f"{shlex.join(command)}\nfailed: {done.stderr.strip()}{hint if command[0] == 'sbatch' else ''}",
+    )
+    return done.stdout

@@ -1,1 +1,0 @@
-"""What a device does about forgetting: replay strategies and regularisers."""

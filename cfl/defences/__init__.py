@@ -1,0 +1,1 @@
+"""What stops forgetting, one paper a file."""

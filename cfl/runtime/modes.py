@@ -1,0 +1,41 @@
+"""Context managers for torch's global and per-module modes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def repeatable() -> Any:
+    """On a GPU, convolutions that give the same bits every time, in full float32."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Turn dropout off and freeze BatchNorm's statistics, then put every submodule's mode back."""
+    modes = [(part, part.training) for part in module.modules()]
+    cudnn = torch.backends.cudnn.enabled
+    module.eval()
+    try:
+        if any(isinstance(part, nn.RNNBase) for part, _ in modes):
+            torch.backends.cudnn.enabled = False  # cuDNN has no backward pass for an RNN in this mode
+        yield
+    finally:
+        torch.backends.cudnn.enabled = cudnn
+        for part, training in modes:
+            part.training = training
+
+
+@contextmanager
+def seeded(key: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's own generators for dropout or initialisation, then put their state back."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(key)
+        yield

@@ -1,0 +1,141 @@
+"""The processes of one run, started and connected by Fabric."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
+from torch import Tensor
+
+from cfl.errors import CflError
+from cfl.runtime.settings import FabricConfig
+
+log = logging.getLogger(__name__)
+
+
+class Ranks:
+    """Ranks train different devices from the same weights, so the model is never wrapped for DDP."""
+
+    def __init__(self, config: FabricConfig) -> None:
+        accelerator = config.accelerator
+        if accelerator == "auto":  # Fabric's own choice may be Apple's MPS, which has no float64
+            accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+        # In an sbatch script but outside srun, nothing else will start the other ranks.
+        self_launched = "SLURM_JOB_ID" in os.environ and config.num_nodes == 1 and not _one_of_many_tasks()
+        warnings.filterwarnings("ignore", "The `srun` command is available")
+        try:
+            self.fabric = Fabric(
+                accelerator=accelerator,
+                devices=config.devices,
+                num_nodes=config.num_nodes,
+                plugins=[LightningEnvironment()] if self_launched else None,
+            )
+        except Exception as error:
+            raise _bad_layout(config, error) from error
+        self.config = config
+
+    @property
+    def size(self) -> int:
+        return self.fabric.world_size
+
+    @property
+    def index(self) -> int:
+        return self.fabric.global_rank
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.fabric.is_global_zero
+
+    is_first = is_rank_zero  # its released name
+
+    @property
+    def device(self) -> torch.device:
+        return self.fabric.device
+
+    def launch(self) -> None:
+        """Start the other ranks, unless a launcher has, and share the job's CPUs between them."""
+        local_ranks = len(getattr(self.fabric.strategy, "parallel_devices", None) or [None])
+        chosen = "OMP_NUM_THREADS" in os.environ
+        if not chosen:
+            torch.set_num_threads(threads_per_rank(local_ranks))
+            os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+        try:
+            self.fabric.launch()
+        except (ValueError, RuntimeError) as error:
+            raise _bad_layout(self.config, error) from error
+        finally:
+            if not chosen:
+                del os.environ["OMP_NUM_THREADS"]
+
+    def share(self, rows: np.ndarray) -> np.ndarray:
+        """This rank's part of `rows`."""
+        return rows[self.index :: self.size]
+
+    def gather(self, mine: np.ndarray, length: int) -> np.ndarray:
+        """Join the values that each rank computed for its `share` of `length` rows."""
+        whole = np.zeros(length, mine.dtype)
+        whole[self.index :: self.size] = mine
+        return self.sum_array(whole)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, in place."""
+        return self.fabric.strategy.all_reduce(tensor, reduce_op="sum")
+
+    def sum_array(self, array: np.ndarray) -> np.ndarray:
+        return self.sum(torch.from_numpy(array).to(self.device)).cpu().numpy()
+
+    def broadcast(self, value: Any) -> Any:
+        """The first rank's `value`, on every rank."""
+        if isinstance(value, Tensor):
+            if self.size > 1:
+                torch.distributed.broadcast(value, 0)
+            return value
+        return self.fabric.broadcast(value)
+
+    def broadcast_module(self, module: torch.nn.Module) -> None:
+        """Give every rank the first rank's parameters and buffers, frozen ones too."""
+        if self.size > 1:
+            for tensor in [*module.parameters(), *module.buffers()]:
+                tensor.data.copy_(self.broadcast(tensor.data.contiguous().clone()))
+
+    def precision(self) -> tuple[torch.dtype, torch.dtype | None, float]:
+        """The dtype of the weights, that of the products under mixed precision, and the first loss scale."""
+        name = str(self.config.precision)
+        if name == "16-mixed" and self.device.type == "cpu":
+            log.warning("On a CPU, --fabric.precision 16-mixed runs as bf16-mixed, as it does in Fabric.")
+            name = "bf16-mixed"
+        autocast = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(name)
+        dtype = torch.float64 if name.startswith("64") else torch.float32
+        return dtype, autocast, 2.0**16 if autocast == torch.float16 else 1.0
+
+
+def threads_per_rank(local_ranks: int) -> int:
+    """The CPUs that affinity, a container's quota and SLURM allow, shared between a node's ranks."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if _one_of_many_tasks():  # srun has already given each task its own CPUs
+        return max(1, min(cpus, int(os.environ.get("SLURM_CPUS_PER_TASK", 1))))
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, math.ceil(int(quota) / int(period)))
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or cpus
+    return max(1, min(cpus, int(granted)) // local_ranks)
+
+
+def _one_of_many_tasks() -> bool:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def _bad_layout(config: FabricConfig, error: Exception) -> CflError:
+    return CflError(
+        f"Cannot start with --fabric.accelerator {config.accelerator}, --fabric.devices {config.devices} "
+        f"and --fabric.num_nodes {config.num_nodes}: {error}"
+    )

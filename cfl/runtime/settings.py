@@ -1,0 +1,28 @@
+"""The `fabric.*` keys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cfl.errors import at_least
+
+
+@dataclass
+class FabricConfig:
+    """Where the run computes.
+
+    Args:
+        accelerator: cpu, cuda, or auto.
+        devices: Ranks on each node: a number, a list of GPU indices, or auto for every GPU.
+        num_nodes: Nodes, under a launcher such as srun.
+        precision: The precision of local training. Weights, deltas and evaluation stay at 32 bits or more.
+    """
+
+    accelerator: str = "auto"
+    devices: int | list[int] | str = 1
+    num_nodes: int = 1
+    precision: Literal["32-true", "64-true", "bf16-mixed", "16-mixed", 32, 64] = "32-true"
+
+    def __post_init__(self) -> None:
+        at_least(1, "fabric", self, "num_nodes")
