@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import difflib
+import enum
 import json
 import os
 import typing
@@ -53,6 +54,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+def recordable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that a config file can hold, as it would hold them."""
+    recorded = {}
+    for name, value in values.items():
+        with suppress(TypeError, ValueError):
+            recorded[name] = json.loads(
+                json.dumps(value.name if isinstance(value, enum.Enum) else plain(value))
+            )
+    return recorded
 
 
 def _typed(value: Any) -> Any:

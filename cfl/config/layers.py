@@ -78,8 +78,9 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         tree = parse_yaml(found.read_bytes(), str(found))
     except OSError as error:
         raise CflError(f"Cannot read --config {found}: {error.strerror}.") from error
-    require(isinstance(tree, dict | None), f"{found} must hold keys and values, such as `seed: 0`.")
-    return flatten(tree or {})
+    require(tree is not None, f"{found} is empty. Put keys in it, such as `seed: 0`, or leave it out.")
+    require(isinstance(tree, dict), f"{found} must hold keys and values, such as `seed: 0`.")
+    return flatten(tree)
 
 
 def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:

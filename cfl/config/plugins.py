@@ -43,14 +43,24 @@ class Slot:
             same_name = self.names.get(choice.__name__)
             known = same_name is not None and import_object(same_name) is choice
             return choice.__name__ if known else f"{choice.__module__}.{choice.__qualname__}"
-        # torch's optimisers also have a longer path, such as torch.optim.sgd.SGD.
-        spellings = {n: (full, f"cfl.{n}", f"torch.optim.{n.lower()}.{n}") for n, full in self.names.items()}
-        return next((name for name, paths in spellings.items() if choice in paths), choice)
+        # Any path within cfl will do, so a class may move. torch's optimisers have two paths each.
+        name = choice.rpartition(".")[2]
+        paths = (self.names.get(name), f"torch.optim.{name.lower()}.{name}")
+        return name if name in self.names and (choice.startswith("cfl.") or choice in paths) else choice
+
+    def signature(self, choice: str | type) -> type:
+        """The class that declares the choice's arguments."""
+        light = self.signatures.get(self.name(choice))
+        return import_object(light) if light else self.load(choice)
 
     def load(self, choice: str | type) -> type:
         """The chosen class."""
         try:
-            cls = import_object(self.names.get(choice, choice)) if isinstance(choice, str) else choice
+            cls = (
+                import_object(self.names.get(self.name(choice), choice))
+                if isinstance(choice, str)
+                else choice
+            )
         except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             cause = f" ({error})" if "." in str(choice) or choice in self.names else ""
             choices = "".join(f"{name}, " for name in self.names)

@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import json
 import os
 import typing
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, TypeGuard, TypeVar
 
 import docstring_parser
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from cfl.config.checking import check, plain
+from cfl.config.checking import check, recordable
 from cfl.config.layers import flatten, parse_yaml, read_file
-from cfl.config.plugins import Plugin, Slot, import_object
+from cfl.config.plugins import Plugin, Slot
 from cfl.errors import CflError, require
 
 Config = TypeVar("Config")
@@ -136,10 +134,10 @@ def _slots(schema: type, many: bool = False) -> Iterator[Slot]:
 
 
 def _add_arguments(container: Any, slot: Slot, choice: str | type) -> None:
-    light = slot.signatures.get(slot.name(choice))
-    cls = import_object(light) if light else slot.load(choice)
     skip = {"params"} if slot.base == "torch.optim.Optimizer" else set()
-    container.add_class_arguments(cls, slot.key, as_group=False, skip=skip, fail_untyped=False)
+    container.add_class_arguments(
+        slot.signature(choice), slot.key, as_group=False, skip=skip, fail_untyped=False
+    )
 
 
 def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict[str, Any]) -> Plugin | None:
@@ -150,22 +148,17 @@ def _plugin(slot: Slot, choice: Any, arguments: Namespace | None, recorded: dict
     for part in slot.key.split("."):
         recorded = recorded.get(part) or {}
     given = dict(arguments.as_dict() if arguments else {})
-    if light := slot.signatures.get(slot.name(choice)):
-        import_object(light)(**given)
+    if slot.name(choice) in slot.signatures:
+        slot.signature(choice)(**given)
     return Plugin(slot, choice, given, recorded=recorded)
 
 
 def _arguments_of(instance: Any) -> dict[str, Any]:
     """The constructor arguments that an object keeps under their own names."""
     holder = getattr(instance, "options", instance)
-    values = {
-        name: plain(getattr(holder, name, ...)) for name in inspect.signature(type(instance)).parameters
-    }
-    recorded = {}
-    for name, value in values.items():
-        with suppress(TypeError, ValueError):
-            recorded[name] = json.loads(json.dumps(value))
-    return recorded
+    return recordable(
+        {name: getattr(holder, name, ...) for name in inspect.signature(type(instance)).parameters}
+    )
 
 
 def _entries(value: Any, key: str) -> list[Any]:

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from cfl.attribution.groups import group_of
-from cfl.config import flatten
 from cfl.errors import require
 from cfl.metrics.fgt import fgt_curves, ratio
 from cfl.runs.folder import RunFolder
@@ -27,7 +26,7 @@ class Run:
         self.folder, self.name = folder, name
         self.summary = folder.summary() if summary is None else summary
         self.record = folder.record()
-        self.config = flatten(folder.config())
+        self.config = dict(folder.keys().values)
         self.command: str = self.record.get("command", "fit")
 
     def number(self, key: str) -> float:

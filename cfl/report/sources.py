@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cfl.commands.sweep.folder import read_sweep
+from cfl.config.defaults import Keys, completed
 from cfl.errors import CflError, require
 from cfl.report.run import Run
 from cfl.runs.folder import RunFolder
@@ -40,6 +41,11 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[LeftOut]]:
             left_out.append(LeftOut(name, "damaged", str(error)))
     reasons = "".join(f"\n  {each.run}: {each.status}. {each.cause}".rstrip() for each in left_out[:10])
     require(runs, f"No run has finished, so there is nothing to report yet.{reasons}")
+    for command in {run.command for run in runs}:
+        alike = [run for run in runs if run.command == command]
+        configs = completed([Keys(run.config, run.record.get("defaults", {})) for run in alike])
+        for run, config in zip(alike, configs, strict=True):
+            run.config = config
     return runs, left_out
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
@@ -11,23 +12,27 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import yaml
 from filelock import FileLock, Timeout
 
 from cfl import __version__
-from cfl.config import flatten, to_dict, to_yaml
+from cfl.config import flatten, to_yaml
+from cfl.config.defaults import Keys, completed, dotted
 from cfl.errors import CflError, Interrupted, require
 from cfl.runtime import files
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # A run may continue with these keys changed: they say where it runs, not what it computes.
 FREE_KEYS = ("out_dir", "wandb.", "fabric.devices", "fabric.num_nodes")
+
+# Defaults that have changed, by the last format that had them. A run that began with one keeps it.
+FORMER_DEFAULTS = {1: {"attribution.probe_size": 256}}
 
 OUTPUTS = (
     *(f"{name}.parquet" for name in ("losses", "*_losses", "rounds", "buffers", "accuracy", "attribution*")),
@@ -36,16 +41,24 @@ OUTPUTS = (
 )
 
 Status = Literal["new", "running", "stopped", "failed", "finished"]
+Config = TypeVar("Config")
 
 
-def binding_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+def identity(keys: Keys) -> dict[str, Any]:
     """The dotted keys that make a run the run that it is."""
-    return {key: value for key, value in flatten(config).items() if not key.startswith(FREE_KEYS)}
+    return {key: value for key, value in _binding(keys.values).items() if not keys.at_default(key)}
 
 
 def default_out_dir(command: str, config: Any) -> Path:
     """A folder named after the config, so that the same command finds the same run again."""
-    return Path("runs") / f"{command}-{files.fingerprint(binding_keys(to_dict(config)))[:8]}"
+    keys = Keys.of(config)
+    named = Path("runs") / f"{command}-{files.fingerprint(identity(keys))[:8]}"
+    # Format 1 derived the name from every key, and a change of default moves it too.
+    for path in [] if named.exists() else sorted(named.parent.glob(f"{command}-{'[0-9a-f]' * 8}")):
+        with suppress(CflError, OSError):
+            if RunFolder(path).has_results and not RunFolder(path).changes(keys):
+                return path
+    return named
 
 
 class RunFolder:
@@ -90,6 +103,22 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         """`run.json`: the command, the run's id, library versions and facts about the data."""
         return self._read_json("run.json")
+
+    def keys(self) -> Keys:
+        """The saved config, with the defaults of its time."""
+        record = self.record() if (self.path / "run.json").exists() else {}
+        return Keys(dotted(self.config()), record.get("defaults", {}))
+
+    def changes(self, keys: Keys) -> str:
+        """A line for each key in which another config would not continue this run."""
+        asked = Keys({**keys.values, **self._former_defaults(keys)}, keys.defaults)
+        return differences(*map(_binding, completed([self.keys(), asked])))
+
+    def as_begun(self, config: Config) -> Config:
+        """`config`, with any default that has changed since this run began put back."""
+        for key, value in self._former_defaults(Keys.of(config)).items():
+            config = _replaced(config, key, value)
+        return config
 
     def has_table(self, name: str) -> bool:
         return (self.path / f"{name}.parquet").exists()
@@ -146,19 +175,20 @@ class RunFolder:
             )
             return
         before = self.record() if (self.path / "run.json").exists() else {}
-        identity = files.fingerprint([binding_keys(to_dict(config)), data_fingerprint])
+        keys = Keys.of(config)
+        tag = files.fingerprint([identity(keys), data_fingerprint])
         libraries = ("torch", "lightning", "transformers", "numpy")
         record = {
             "command": command,
-            "id": before["id"] if before.get("identity") == identity else uuid.uuid4().hex[:12],
-            "identity": identity,
+            "id": before["id"] if before.get("identity") == tag else uuid.uuid4().hex[:12],
+            "identity": tag,
             "versions": {"cfl": __version__, "python": platform.python_version()}
             | {name: metadata.version(name) for name in libraries},
             "data_fingerprint": data_fingerprint,
         }
         for leftover in self._outputs():  # from an attempt that failed as it was finishing
             files.remove(leftover)
-        self._write_json("run.json", record | facts)
+        self._write_json("run.json", record | facts | {"defaults": keys.defaults})
         files.write_text(self.path / "config.yaml", to_yaml(config))
 
     def finish(self, summary: Mapping[str, Any]) -> None:
@@ -173,12 +203,23 @@ class RunFolder:
                     f"{self.path} holds {path.name} but is not a cfl run folder. Choose another --out_dir."
                 )
         elif self.has_results:
-            changes = differences(binding_keys(self.config()), binding_keys(yaml.safe_load(to_yaml(config))))
+            changes = self.changes(Keys.of(config))
             require(
                 not changes,
                 f"{self.path} holds {'a finished' if self.finished else 'an unfinished'} run with another "
                 f"config:\n{changes}Choose another --out_dir, or delete that folder to start again.",
             )
+
+    def _former_defaults(self, keys: Keys) -> dict[str, Any]:
+        if not (self.has_results and (self.path / "run.json").exists()):
+            return {}
+        version = self.record().get("format_version", 1)
+        return {
+            key: value
+            for last, former in FORMER_DEFAULTS.items()
+            for key, value in former.items()
+            if version <= last and keys.at_default(key) and self.keys().values.get(key) == value
+        }
 
     def _outputs(self, *more: str) -> list[Path]:
         """The tables and the model that are in the folder, and any of `more`."""
@@ -214,6 +255,17 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     """A line for each key whose value differs."""
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     return "".join(f"  {key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}\n" for key in changed)
+
+
+def _binding(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if not key.startswith(FREE_KEYS)}
+
+
+def _replaced(config: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return dataclasses.replace(
+        config, **{name: _replaced(getattr(config, name), rest, value) if rest else value}
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 def localize(config: LocalizeConfig) -> Path:
     """Run the task sequence, or continue it, and return its run folder."""
     folder = RunFolder(config.out_dir or default_out_dir("localize", config))
+    config = folder.as_begun(config)
     with folder.claimed(config), StopRequest(deferring=False):
         tasks = tasks_of(config)
         folder.begin("localize", config, fingerprint(tasks), data={"tasks": [task.name for task in tasks]})

@@ -17,8 +17,9 @@ import yaml
 from filelock import FileLock
 
 from cfl.commands.sweep.grid import SCHEMAS, Grid, PlannedRun
+from cfl.config.defaults import Keys, dotted
 from cfl.errors import CflError, require
-from cfl.runs.folder import RunFolder, binding_keys, differences
+from cfl.runs.folder import RunFolder
 from cfl.runtime import files
 
 FORMAT_VERSION = 1
@@ -147,7 +148,7 @@ def _update(path: Path, text: str) -> None:
 def _refuse_a_change(folder: RunFolder, run: PlannedRun) -> None:
     """Skipping a finished run is right only if it is the run that the grid now asks for."""
     if (folder.path / "config.yaml").exists() and (folder.has_results or folder.status() == "running"):
-        changes = differences(binding_keys(folder.config()), binding_keys(yaml.safe_load(config_text(run))))
+        changes = folder.changes(Keys(dotted(run.config), run.defaults))
         require(
             not changes,
             f"{folder.path} was run with another config:\n{changes}Choose another --out_dir, or, to use the "

@@ -14,6 +14,7 @@ from typing import Any
 
 from cfl import config
 from cfl.commands.fit import with_paths_resolved
+from cfl.config.defaults import Keys
 from cfl.config.layers import parse_yaml
 from cfl.config.plugins import import_object
 from cfl.errors import CflError, require
@@ -36,6 +37,7 @@ class PlannedRun:
     name: str
     overrides: dict[str, Any]
     config: dict[str, Any]
+    defaults: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Grid:
             )
         layers = [*self.base, *map(config.find_config, files), {"wandb.group": self.name}, flags or {}]
         runs: dict[str, PlannedRun] = {}
-        loaded: dict[str, dict[str, Any]] = {}
+        loaded: dict[str, tuple[dict[str, Any], Mapping[str, Any]]] = {}
         for point in self.points():
             given = config.flatten({key: value for axis, value in point.items() for key in _keys(axis)})
             # Loading takes a fifth of a second, so runs that differ only in their seeds share one load.
@@ -73,21 +75,24 @@ class Grid:
             setting = repr(given | dict.fromkeys(seeds, ...))
             if setting not in loaded:
                 loaded[setting] = self._load(layers, given)
-            run = _planned(point, given, _with_seeds(loaded[setting], seeds))
+            resolved, defaults = loaded[setting]
+            resolved = _with_seeds(resolved, seeds)
+            run = PlannedRun(*_named(point, given, resolved), resolved, defaults)
             require(
                 runs.setdefault(run.name.casefold(), run) is run,
                 f"{self.path} lists the run {run.name} twice. Remove the repeated value or variant.",
             )
         return list(runs.values())
 
-    def _load(self, layers: list[Any], given: dict[str, Any]) -> dict[str, Any]:
+    def _load(self, layers: list[Any], given: dict[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        """The resolved config, and its defaults."""
         try:
             loaded: Any = config.load(import_object(SCHEMAS[self.command]), layers, given)
         except CflError as error:
             raise CflError(f"{self.path}, the run {run_name(given)}: {error}") from error
         if self.command == "fit":
             loaded = with_paths_resolved(loaded)  # a saved sweep can then continue from any working folder
-        return config.to_dict(loaded) | {"out_dir": None}
+        return config.to_dict(loaded) | {"out_dir": None}, Keys.of(loaded).defaults
 
 
 def _with_seeds(resolved: dict[str, Any], seeds: Mapping[str, int]) -> dict[str, Any]:
@@ -98,12 +103,14 @@ def _with_seeds(resolved: dict[str, Any], seeds: Mapping[str, int]) -> dict[str,
     return resolved
 
 
-def _planned(point: dict[str, Any], given: dict[str, Any], resolved: dict[str, Any]) -> PlannedRun:
+def _named(
+    point: dict[str, Any], given: dict[str, Any], resolved: dict[str, Any]
+) -> tuple[str, dict[str, Any]]:
     checked = config.flatten(resolved)  # so that 1e-3 and 0.001 are one value
     overrides = {key: checked.get(key, value) for key, value in given.items()}
     followers = {key for axis in point for key in _keys(axis)[1:]}
     name = run_name({key: value for key, value in overrides.items() if key not in followers})
-    return PlannedRun(name, overrides, resolved)
+    return name, overrides
 
 
 def read_grid(path: str) -> Grid:

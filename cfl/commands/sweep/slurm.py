@@ -48,7 +48,7 @@ def submit(sweep: Sweep, runs: Sequence[Run], how: Submission) -> None:
     """Submit those of `runs` that are not finished, running, or in the queue already."""
     folder = sweep.path.resolve()
     tag = f"cfl-{fingerprint(str(folder))}"
-    queued = _queued(tag) if shutil.which("squeue") else {}
+    queued = {} if how.dry_run else _queued(tag)
     runs = [
         r for r in runs if r.index not in queued and sweep.folder(r).status() not in ("finished", "running")
     ]
