@@ -89,7 +89,7 @@ def _run(command: str, words: list[str]) -> int:
         return import_object(function_path)(words) or 0
 
     schema = import_object(schema_path)
-    files, flags = read_flags(["--help" if word == "-h" else word for word in words])
+    files, flags = read_flags(words)
     if flags.pop("help", False):
         _print_help(command, schema, files, flags)
     elif flags.pop("print_config", False):

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cfl.callbacks.base import Callback, Round
-from cfl.config import flatten, to_dict
+from cfl.config import to_dict
+from cfl.config.defaults import dotted
 from cfl.metrics.fgt import fgt_curves
 from cfl.report import keys, strategies
 from cfl.report.settings import WandbConfig
 from cfl.report.wandb_session import Session
 from cfl.runs.folder import RunFolder
+from cfl.runs.run import Run
 from cfl.runtime import files
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ class WandbLogger(Callback):
 
     def __init__(self, config: WandbConfig) -> None:
         self.config = config
-        self._session: Session | None = None
+        self._session = Session(config, Path())  # inactive until the run starts
 
     def on_fit_start(self, run: Simulation) -> None:
         self._session = session = Session(self.config, run.folder.path)
@@ -57,23 +59,17 @@ class WandbLogger(Callback):
         self._catch_up(run)
 
     def on_fit_end(self, run: Simulation) -> None:
-        if (session := self._session) is None or not session.active:
-            return
-        with session.guarded():
-            from cfl.report.run import Run
-            from cfl.report.wandb_charts import fit_charts, scalars
-
-            session.run.summary.update(scalars(run.summary))
-            step = len(run.state.rounds) + len(run.state.losses.sums)
-            session.log(step, fit_charts(Run(run.folder, run.folder.path.name, run.summary)))
+        if self._session.active:
+            with self._session.guarded():
+                step = len(run.state.rounds) + len(run.state.losses.sums)
+                _conclude(self._session, step, Run(run.folder, summary=run.summary))
 
     def teardown(self, run: Simulation, error: BaseException | None) -> None:
-        if self._session is not None:
-            self._session.close(error)
+        self._session.close(error)
 
     def _catch_up(self, run: Simulation) -> None:
         """Steps count checkpoints and rounds in the order they happen: w_0, window 1's rounds, w_1, ..."""
-        if (session := self._session) is None or not session.active:
+        if not (session := self._session).active:
             return
         state, per_window = run.state, run.config.federated.rounds_per_window
         with session.guarded():
@@ -84,41 +80,35 @@ class WandbLogger(Callback):
                     point = {key: state.rounds[index - 1][name] for key, name in ROUND_KEYS.items()}
                 else:
                     losses = np.column_stack([state.losses.matrix(), state.losses.pooled()])
-                    point = {"window": checkpoint, **_checkpoint_point(losses, checkpoint)}
+                    point = _checkpoint_point(losses, checkpoint)
                 session.log(step, _present({"round": index, **point}))
 
 
 def log_localize_run(folder: Path, config: WandbConfig) -> None:
     """Log a finished `localize` run from its folder. Calling it again doubles nothing."""
-    run_folder = RunFolder(folder)
-    if config.mode == "disabled":
-        return
-    session = Session(config, run_folder.path)
-    try:
-        with session.guarded():
-            from cfl.report.run import Run
-            from cfl.report.wandb_charts import localize_charts, scalars
+    session = Session(config, folder)
+    with session.whole_run():
+        run = Run(RunFolder(folder))
+        _start(session, run.folder, "localize", run.config)
+        if not session.active:
+            return
+        _define_axes(session, {"window": ["fgt/*", "loss/*", "accuracy/*"]})
+        for checkpoint, rows in run.table("accuracy").groupby("checkpoint"):
+            point = {f"accuracy/task_{row.task:02d}": row.accuracy for row in rows.itertuples()}
+            session.log(checkpoint, _present(point | _checkpoint_point(run.losses, checkpoint)))
+        _conclude(session, len(run.losses), run)
 
-            run = Run(run_folder, run_folder.path.name)
-            _start(session, run_folder, "localize", run_folder.config())
-            if not session.active:
-                return
-            _define_axes(session, {"window": ["fgt/*", "loss/*", "accuracy/*"]})
-            accuracy = run.folder.table("accuracy")
-            for checkpoint in range(len(run.losses)):
-                rows = accuracy[accuracy.checkpoint == checkpoint]
-                point = {f"accuracy/task_{row.task:02d}": row.accuracy for row in rows.itertuples()}
-                point |= _checkpoint_point(run.losses, checkpoint)
-                session.log(checkpoint, _present({"window": checkpoint, **point}))
-            session.run.summary.update(scalars(run.summary))
-            session.log(len(run.losses), localize_charts(run))
-    finally:
-        session.close()
+
+def _conclude(session: Session, step: int, run: Run) -> None:
+    from cfl.report.wandb_charts import fit_charts, localize_charts, scalars
+
+    session.run.summary.update(scalars(run.summary))
+    session.log(step, fit_charts(run) if run.command == "fit" else localize_charts(run))
 
 
 def _start(session: Session, folder: RunFolder, command: str, config: dict[str, Any]) -> None:
     """Beside the config go the keys that a sweep is filtered and grouped by."""
-    flat, record = flatten(config), folder.record()
+    flat, record = dotted(config), folder.record()
     tag = files.fingerprint(keys.as_text([keys.setting_keys(flat, command), keys.part(flat, "data")]))[:4]
     filters = {"strategy": strategies.strategy(flat), "setting": f"{strategies.label(flat)} #{tag}"}
     sizes = {"buffer_size": strategies.buffer_size(flat)} if command == "fit" else {}
@@ -140,6 +130,7 @@ def _checkpoint_point(losses: np.ndarray, checkpoint: int) -> dict[str, float]:
     fgt = fgt_curves(losses)[checkpoint]
     measured = fgt[:-1][np.isfinite(fgt[:-1])]
     return {
+        "window": checkpoint,
         **{f"loss/{name}": float(loss) for name, loss in zip(names, losses[checkpoint], strict=True)},
         **{f"fgt/{name}": float(value) for name, value in zip(names, fgt, strict=True)},
         "fgt/mean": float(measured.mean()) if len(measured) else math.nan,

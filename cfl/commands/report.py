@@ -11,8 +11,10 @@ from typing import NoReturn
 from jsonargparse import ArgumentParser
 
 from cfl.errors import CflError
+from cfl.runtime.messages import printable
 
 log = logging.getLogger(__name__)
+_LINES = textwrap.TextWrapper(110, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
 
 
 class Parser(ArgumentParser):
@@ -45,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     for study in studies:
         lines = [study.title, *(f"{question}: {text}" for question, text in answer(study))]
         for line in filter(None, [*lines, *(f"Note: {text}" for text in cautions(study))]):
-            _print(line)
+            print(_LINES.fill(printable(line)))
         print()
     print(f"Report: {page}")
     if options.wandb != "disabled":
@@ -53,14 +55,6 @@ def main(argv: Sequence[str]) -> int:
 
         log_report(studies, title, out_dir, options.wandb)
     return 0
-
-
-def _print(text: str) -> None:
-    """Device ids come from the user's data, so they may hold a terminal's control codes."""
-    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
-    print(
-        textwrap.fill(printable, 110, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
-    )
 
 
 def _parser() -> Parser:

@@ -2,6 +2,7 @@
 
 A scalar stays text until its key's type is known, in a file as in a flag. So a column named `no` or `007`
 keeps its name, and `1e-3` is a number.
+The stacking is our own because jsonargparse's lets YAML guess those types, and imports every class to show `--help`.
 """
 
 from __future__ import annotations
@@ -71,13 +72,16 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise CflError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
+def read_yaml(path: Path) -> Any:
+    try:
+        return parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise CflError(f"Cannot read --config {path}: {error.strerror}.") from error
+
+
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The layer in one YAML file."""
-    found = find_config(path)
-    try:
-        tree = parse_yaml(found.read_bytes(), str(found))
-    except OSError as error:
-        raise CflError(f"Cannot read --config {found}: {error.strerror}.") from error
+    tree = read_yaml(found := find_config(path))
     require(tree is not None, f"{found} is empty. Put keys in it, such as `seed: 0`, or leave it out.")
     require(isinstance(tree, dict), f"{found} must hold keys and values, such as `seed: 0`.")
     return flatten(tree)
@@ -87,7 +91,7 @@ def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """The `--config` files in `argv`, and the layer that its other flags make. A bare flag means true."""
     files: list[str] = []
     flags: dict[str, Any] = {}
-    words = list(argv)
+    words = ["--help" if word == "-h" else word for word in argv]
     while words:
         word = words.pop(0)
         require(

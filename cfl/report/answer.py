@@ -7,9 +7,8 @@ import math
 import numpy as np
 
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import devices, tables
+from cfl.report import devices, tables, views
 from cfl.report.keys import unlike
-from cfl.report.run import Run
 from cfl.report.stats import Estimate
 from cfl.report.study import Setting, Study, population
 
@@ -57,7 +56,7 @@ def _fit_cautions(study: Study) -> list[str]:
             "tokeniser, test masks and model."
         )
     if keys := sorted(
-        {key for run, static in study.static_of.items() for key in unlike(run.config, static.config)}
+        {key for run, static in study.static_of.items() for key in unlike(run.keys, static.keys)}
     ):
         notes.append(f"Some runs' RCP is against a static run that differs from them in {', '.join(keys)}.")
     if any((run.record.get("data") or {}).get("synthetic") for run in study.runs):
@@ -110,7 +109,7 @@ def _how_much(study: Study) -> str:
     if worst is None or len(runs[0].losses) < 3:
         return f"FgT needs two windows and some test data, so there is none to report. {loss}"
     window, fgt = worst
-    error = runs[0].by_window().fgt_error[window - 1]
+    error = views.by_window(runs[0]).fgt_error[window - 1]
     if fgt.mean <= 0:
         finding = f"no window was forgotten: the highest FgT is {show(fgt)} nats, on window {window}"
     elif fgt.n > 1:
@@ -129,7 +128,7 @@ def _how_much(study: Study) -> str:
 def _where(study: Study) -> str:
     parts, hint = [], []
     for setting in study.by_interest():
-        split, worst = tables.per_run([setting], Run.fgt_by_layer), _worst_window(setting)
+        split, worst = tables.per_run([setting], views.fgt_by_layer), _worst_window(setting)
         if worst is not None and len(split := split[split.probe == worst[0]]):
             shares = split.groupby("group").contribution.mean().nlargest(NAMED_LAYERS)
             layers = ", ".join(f"{group} ({share:+.3f})" for group, share in shares.items() if share > 0)
@@ -193,8 +192,8 @@ def _scenario(study: Study, setting: Setting) -> str:
         f"Learning task 2 changed task 1's test loss by {show(study.mean(setting, 'full_change'), '+.2f')} nats "
         f"({count(len(setting.runs), 'seed')}). "
     )
-    shares = tables.per_run([setting], tables.tensor_shares)
-    shares = shares[(shares.probe == 1) & (shares.trained_on == 2)].groupby("parameter").contribution.mean()
+    headline = tables.per_run([setting], views.tensor_shares).query(views.HEADLINE)
+    shares = headline.groupby("parameter").contribution.mean()
     if len(top := shares[shares > 0].astype(float).nlargest(NAMED_LAYERS)):
         tensors = ", ".join(f"{name} ({share:+.2f})" for name, share in top.items())
         text += f"Most to blame for the probe's {study.mean(setting, 'true_change').mean:+.2f}: {tensors}. "

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cfl.metrics.fgt import best_checkpoint
-from cfl.report.run import Run
+from cfl.runs.run import Run
 
 QUANTILES = {"p10": 0.1, "median": 0.5, "p90": 0.9}
 
@@ -19,7 +19,7 @@ def device_fgt(run: Run) -> pd.DataFrame:
     The checkpoint is the window's, not the device's own: a minimum over a few noisy tokens would read as
     forgetting on every device.
     """
-    table = run.table("device_losses", "checkpoint", "window", "device_id", "loss_sum", "count")
+    table = run.columns("device_losses", "checkpoint", "window", "device_id", "loss_sum", "count")
     best = table.window.map(_best_checkpoints(run))
     final = (table.checkpoint == len(run.losses) - 1) & best.notna()
     after = table[final].groupby("device_id")[["loss_sum", "count"]].sum()
@@ -39,7 +39,7 @@ def spread(fgt: np.ndarray) -> dict[str, float]:
 
 def blame(run: Run) -> pd.DataFrame:
     """Each device's share of the probes' mean FgT, the largest first."""
-    table = run.table("attribution_devices", "probe", "trained_on", "device_id", "examples", "contribution")
+    table = run.columns("attribution_devices", "probe", "trained_on", "device_id", "examples", "contribution")
     best = table.probe.map(_best_checkpoints(run)).astype(float)
     shares = table.contribution.where(table.trained_on > best, 0.0).groupby(table.device_id).sum()
     examples = table.drop_duplicates(["trained_on", "device_id"]).groupby("device_id").examples.sum()

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 
 from cfl import __version__
-from cfl.report import tables
+from cfl.report import tables, views
 from cfl.report.answer import answer, cautions, count, marked, show
 from cfl.report.figures.style import Picture
 from cfl.report.sources import LeftOut
@@ -141,7 +141,7 @@ def _tables(study: Study) -> list[Table]:
 
 def _windows(study: Study) -> Table:
     specs = ("+.4f", ".4f", ".0f", ".4f")
-    table = study.runs[0].by_window().set_index("window").astype(float)
+    table = views.by_window(study.runs[0]).set_index("window").astype(float)
     rows = [
         [window, *(show(Estimate.of([value]), spec) for value, spec in zip(values, specs, strict=True))]
         for window, *values in table.itertuples()

@@ -8,13 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cfl.commands.sweep.folder import read_sweep
 from cfl.config.defaults import Keys, completed
 from cfl.errors import CflError, require
-from cfl.report.run import Run
 from cfl.runs.folder import RunFolder
-
-_STATUS = {"new": "not started", "running": "running", "stopped": "stopped", "failed": "failed"}
+from cfl.runs.run import Run
+from cfl.runs.sweep import read_sweep
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,13 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[LeftOut]]:
     for path, name in zip(folders, _names(folders), strict=True):
         folder = RunFolder(path)
         if (status := folder.status()) != "finished":
-            left_out.append(LeftOut(name, _STATUS[status], folder.failure() or ""))
+            left_out.append(
+                LeftOut(name, "not started" if status == "new" else status, folder.failure() or "")
+            )
             continue
         try:
             run = Run(folder, name)
+            require(run.record, f"{path / 'run.json'} does not exist. Restore it, or repeat the run.")
             require(len(run.losses) > 1, f"{path / 'losses.parquet'} holds no trained checkpoint.")
             runs.append(run)
         except CflError as error:
@@ -43,9 +44,9 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[LeftOut]]:
     require(runs, f"No run has finished, so there is nothing to report yet.{reasons}")
     for command in {run.command for run in runs}:
         alike = [run for run in runs if run.command == command]
-        configs = completed([Keys(run.config, run.record.get("defaults", {})) for run in alike])
+        configs = completed([Keys(run.keys, run.record.get("defaults", {})) for run in alike])
         for run, config in zip(alike, configs, strict=True):
-            run.config = config
+            run.keys = config
     return runs, left_out
 
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from cfl.metrics.fgt import fgt_curves, rcp
 from cfl.report import devices, keys, strategies
-from cfl.report.run import Run
 from cfl.report.stats import Estimate, paired, seed_adjusted_means
+from cfl.runs.run import Run
 from cfl.runtime import files
 
 
@@ -57,9 +57,9 @@ class Study:
         """Runs that are left out, each with the run of the same setting and seeds that counts."""
         settings: dict[str, Setting] = {}
         for run in runs:
-            config = keys.setting_keys(run.config, run.command)
+            config = keys.setting_keys(run.keys, run.command)
             setting = settings.setdefault(keys.as_text(config), Setting(config))
-            seeds = (population(run) if self.command == "fit" else (), *map(run.config.get, keys.SEEDS))
+            seeds = (population(run) if self.command == "fit" else (), *map(run.keys.get, keys.SEEDS))
             if (twin := setting.runs.get(seeds)) is not None:
                 run, twin = sorted([run, twin], key=_detail)[::-1]
                 self.repeats.append((twin, run))
@@ -72,14 +72,11 @@ class Study:
     @cached_property
     def static_of(self) -> dict[Run, Run]:
         """For each run, the static run of its population and model that is most like it."""
-        static = [run for run in self.runs if strategies.strategy(run.config) == strategies.STATIC]
+        static = [run for run in self.runs if strategies.strategy(run.keys) == strategies.STATIC]
         matches = {}
         for run in self.runs:
             alike = [other for other in static if _ground(other) == _ground(run)]
-            ranks = [
-                (len(keys.unlike(run.config, s.config)), s.config["seed"] != run.config["seed"])
-                for s in alike
-            ]
+            ranks = [(len(keys.unlike(run.keys, s.keys)), s.keys["seed"] != run.keys["seed"]) for s in alike]
             if alike:
                 matches[run] = alike[ranks.index(min(ranks))]
         return matches
@@ -87,7 +84,7 @@ class Study:
     def rcp(self, run: Run) -> np.ndarray:
         """By window, then pooled. NaN without a static run."""
         static = self.static_of.get(run)
-        baseline = np.full(len(run.windows), np.nan) if static is None else static.losses[-1]
+        baseline = np.full(run.losses.shape[1], np.nan) if static is None else static.losses[-1]
         return np.array([rcp(*pair) for pair in zip(run.losses[-1], baseline, strict=True)])
 
     @cached_property
@@ -108,10 +105,7 @@ class Study:
             "final_loss": run.losses[-1, -1],
             "rcp": self.rcp(run)[-1],
             "fgt_worst_tenth": devices.spread(self.device_fgt[run])["worst_tenth"],
-            **{
-                key: run.number(key)
-                for key in ("validation_loss", "stored_examples", "examples_trained", "seconds")
-            },
+            **_numbers(run, "validation_loss", "stored_examples", "examples_trained", "seconds"),
         }
 
     def values(self, setting: Setting, measure: str) -> dict[Hashable, float]:
@@ -178,11 +172,11 @@ def _is_another_draw(members: Sequence[Run], group: Sequence[Run]) -> bool:
 
     def recipes(runs: Iterable[Run]) -> set[str]:
         return {
-            keys.as_text([keys.part(run.config, "data"), run.config.get("model.name"), run.losses.shape])
+            keys.as_text([keys.part(run.keys, "data"), run.keys.get("model.name"), run.losses.shape])
             for run in runs
         }
 
-    seeds = [{run.config.get("data.seed") for run in runs} for runs in (members, group)]
+    seeds = [{run.keys.get("data.seed") for run in runs} for runs in (members, group)]
     return bool(recipes(members) & recipes(group)) and not seeds[0] & seeds[1]
 
 
@@ -191,9 +185,7 @@ def _title(studies: Sequence[Study]) -> None:
     if len(studies) < 2:
         return
     firsts = [study.runs[0] for study in studies]
-    recipes = [
-        {**keys.part(run.config, "data"), "model.name": run.config.get("model.name")} for run in firsts
-    ]
+    recipes = [{**keys.part(run.keys, "data"), "model.name": run.keys.get("model.name")} for run in firsts]
     varying = keys.varying(recipes, where_set=True)
     for number, (study, run, recipe) in enumerate(zip(studies, firsts, recipes, strict=True), 1):
         facts = [f"{key}={recipe[key]}" for key in varying if key in recipe]
@@ -203,22 +195,24 @@ def _title(studies: Sequence[Study]) -> None:
 
 
 def _ground(run: Run) -> tuple[Any, ...]:
-    return population(run), keys.part(run.config, "model")
+    return population(run), keys.part(run.keys, "model")
 
 
 def _detail(run: Run) -> int:
     return run.folder.has_table("attribution") + run.folder.has_table("attribution_devices")
 
 
+def _numbers(run: Run, *names: str) -> dict[str, float]:
+    """Numbers of the summary, NaN where they are missing."""
+    return {name: math.nan if run.summary.get(name) is None else float(run.summary[name]) for name in names}
+
+
 def _localize(run: Run) -> dict[str, float]:
     """Changes are those of task 1's loss during task 2."""
-    accuracy = run.table("accuracy", "checkpoint", "task", "accuracy")
+    accuracy = run.columns("accuracy", "checkpoint", "task", "accuracy")
     final = accuracy[accuracy.checkpoint == accuracy.checkpoint.max()]
     return {
         "full_change": run.losses[2, 0] - run.losses[1, 0] if len(run.losses) > 2 else math.nan,
-        **{
-            key: run.number(key)
-            for key in ("true_change", "attributed", "residual", "standard_error", "fgt_mean")
-        },
+        **_numbers(run, "true_change", "attributed", "residual", "standard_error", "fgt_mean"),
         "final_accuracy": 100 * Estimate.of(final.accuracy).mean,
     }

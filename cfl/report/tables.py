@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cfl.report import devices
-from cfl.report.run import Run
+from cfl.report import devices, views
 from cfl.report.stats import Estimate
 from cfl.report.study import Setting, Study, population_tag
+from cfl.runs.run import Run
 
 COMPARED = {
     "fit": ("fgt_pooled", "fgt_mean", "fgt_window_1", "final_loss"),
@@ -35,22 +35,22 @@ def _fit_tables(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "runs", runs_table(study)
     yield "settings", settings_table(study)
     yield "differences", differences_table(study)
-    yield "windows", per_run(study.settings, lambda run: run.by_window().assign(rcp=study.rcp(run)))
-    yield "curves", per_run(study.settings, Run.curves)
-    yield "fgt_by_layer", per_run(study.settings, Run.fgt_by_layer)
-    yield "layers_over_time", per_run(study.settings, Run.layers_over_time)
+    yield "windows", per_run(study.settings, lambda run: views.by_window(run).assign(rcp=study.rcp(run)))
+    yield "curves", per_run(study.settings, views.curves)
+    yield "fgt_by_layer", per_run(study.settings, views.fgt_by_layer)
+    yield "layers_over_time", per_run(study.settings, views.layers_over_time)
     yield "device_blame", per_run(study.settings, devices.blame)
     yield "device_spread", per_run(study.settings, lambda run: _spread(study.device_fgt[run]))
-    yield "buffer_ages", per_run(study.settings, buffer_ages)
+    yield "buffer_ages", per_run(study.settings, views.buffer_ages)
 
 
 def _localize_tables(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "localize_runs", runs_table(study)
     yield "localize_settings", settings_table(study)
     yield "localize_differences", differences_table(study)
-    yield "localize_tensors", per_run(study.settings, tensor_shares)
+    yield "localize_tensors", per_run(study.settings, views.tensor_shares)
     yield "localize_layers", layers_table(study)
-    yield "localize_accuracy", per_run(study.settings, accuracy)
+    yield "localize_accuracy", per_run(study.settings, views.accuracy)
 
 
 def per_run(settings: Sequence[Setting], read: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
@@ -59,11 +59,19 @@ def per_run(settings: Sequence[Setting], read: Callable[[Run], pd.DataFrame]) ->
     return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
 
 
+def by_setting(
+    settings: Sequence[Setting], read: Callable[[Run], pd.DataFrame], most: int
+) -> dict[Setting, pd.DataFrame]:
+    """The tables of the first settings that have rows."""
+    found = ((setting, table) for setting in settings if len(table := per_run([setting], read)))
+    return dict(itertools.islice(found, most))
+
+
 def runs_table(study: Study) -> pd.DataFrame:
     rows = []
     for setting in study.settings:
         for run in setting.runs.values():
-            row = {"setting": setting.label, "run": run.name, "seed": run.config.get("seed")}
+            row = {"setting": setting.label, "run": run.name, "seed": run.keys.get("seed")}
             row |= {"population": population_tag(run), **study.measures[run]}
             if study.command == "fit":
                 static = study.static_of.get(run)
@@ -103,29 +111,9 @@ def differences_table(study: Study) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns)
 
 
-def buffer_ages(run: Run) -> pd.DataFrame:
-    """The examples in all buffers during each window, by their age in windows."""
-    table = run.table("buffers", "window", "origin", "examples")
-    return table.assign(age=table.window - table.origin)[["window", "age", "examples"]]
-
-
-def tensor_shares(run: Run) -> pd.DataFrame:
-    table = run.table("attribution", "probe", "trained_on", "parameter", "elements", "units", "contribution")
-    means = {
-        "per_element": table.contribution / table["elements"],
-        "per_unit": table.contribution / table.units,
-    }
-    return table.assign(**means).drop(columns=["elements", "units"])
-
-
-def accuracy(run: Run) -> pd.DataFrame:
-    return run.table("accuracy", "checkpoint", "task", "accuracy", "loss")
-
-
 def layers_table(study: Study) -> pd.DataFrame:
     """Task 1's forgetting during task 2, by tensor: means and standard deviations over seeds."""
-    shares = per_run(study.settings, tensor_shares)
-    headline, rows = shares[(shares.probe == 1) & (shares.trained_on == 2)], []
+    headline, rows = per_run(study.settings, views.tensor_shares).query(views.HEADLINE), []
     for (setting, parameter), table in headline.groupby(["setting", "parameter"], sort=False):
         row = {"setting": setting, "parameter": parameter, "runs": len(table)}
         for name in ("contribution", "per_element", "per_unit"):

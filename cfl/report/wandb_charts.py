@@ -10,31 +10,32 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from cfl.report.run import Run, in_depth_order
+from cfl.report import views
+from cfl.runs.run import Run
 
 MAX_SERIES_ROWS = 10_000
 """W&B's charts draw no more rows than this."""
 
 
 def fit_charts(run: Run) -> dict[str, Any]:
-    curves = run.curves()
+    curves = views.curves(run)
     values = {
         "tables/loss_matrix": table(curves),
-        "tables/fgt_by_window": table(run.by_window()),
+        "tables/fgt_by_window": table(views.by_window(run)),
         "charts/loss_matrix": _lines(curves, "checkpoint", "loss", "window", "Test loss by window (nats)"),
         "charts/fgt_curves": _lines(curves, "checkpoint", "fgt", "window", "FgT by window (nats)"),
-        "charts/fgt_by_window": bars(run.by_window(), "window", "fgt", "Final FgT (nats)"),
+        "charts/fgt_by_window": bars(views.by_window(run), "window", "fgt", "Final FgT (nats)"),
     }
-    if len(layers := run.layers_over_time()):
+    if len(layers := views.layers_over_time(run)):
         values["tables/attribution"] = table(layers)
-        values["tables/attribution_totals"] = table(run.folder.table("attribution_totals"))
+        values["tables/attribution_totals"] = table(run.table("attribution_totals"))
         old = layers[layers.probe < layers.trained_on]
         mean = old.groupby(["trained_on", "group"], sort=False).contribution.mean().reset_index()
         title = "Change in earlier windows' mean probe loss, by layer (nats)"
         values["charts/attribution_over_time"] = _lines(mean, "trained_on", "contribution", "group", title)
-    if len(split := run.fgt_by_layer()):
+    if len(split := views.fgt_by_layer(run)):
         values["tables/fgt_by_layer"] = table(split)
-        mean = split.groupby("group").contribution.mean()[in_depth_order(split.group)].reset_index()
+        mean = split.groupby("group").contribution.mean()[views.in_depth_order(split.group)].reset_index()
         values["charts/attribution_by_layer"] = bars(
             mean, "group", "contribution", "Mean FgT by layer (nats)"
         )
@@ -43,14 +44,12 @@ def fit_charts(run: Run) -> dict[str, Any]:
 
 def localize_charts(run: Run) -> dict[str, Any]:
     names = [name for name in ("accuracy", "attribution", "attribution_totals") if run.folder.has_table(name)]
-    values = {f"tables/{name}": table(run.folder.table(name)) for name in names}
-    values["tables/loss_matrix"] = table(run.curves())
+    values = {f"tables/{name}": table(run.table(name)) for name in names}
+    values["tables/loss_matrix"] = table(views.curves(run))
     title = "Change in task 1's probe loss during task 2 (nats)"
-    shares = run.table("attribution", "probe", "trained_on", "parameter", "contribution")
-    if len(headline := shares[(shares.probe == 1) & (shares.trained_on == 2)]):
+    if len(headline := views.tensor_shares(run).query(views.HEADLINE)):
         values["charts/attribution_by_layer"] = bars(headline, "parameter", "contribution", title)
-    series = run.table("attribution_series", "probe", "trained_on", "step", "parameter", "contribution")
-    if len(series := series[(series.probe == 1) & (series.trained_on == 2)]):
+    if len(series := views.headline_series(run)):
         steps = series.step.unique()[:: -math.ceil(len(series) / MAX_SERIES_ROWS)]
         thinned = series[series.step.isin(steps)]
         values["charts/attribution_over_time"] = _lines(thinned, "step", "contribution", "parameter", title)

@@ -1,4 +1,7 @@
-"""One W&B run that never prompts, never raises, and never holds a step twice."""
+"""One W&B run that never prompts, never raises, and never holds a step twice.
+
+It is our own because Lightning's WandbLogger promises none of the three, and does not fall back to offline.
+"""
 
 from __future__ import annotations
 
@@ -65,6 +68,15 @@ class Session:
             if not self._failed:
                 log.warning(f"Logging to W&B has stopped ({cause_of(error)}). The results are not affected.")
             self._failed = True
+
+    @contextmanager
+    def whole_run(self) -> Iterator[None]:
+        """Guard all that is inside, and then close."""
+        try:
+            with self.guarded():
+                yield
+        finally:
+            self.close()
 
     def start(self, run_id: str, name: str, job_type: str, config: Mapping[str, Any]) -> None:
         mode = self._mode()

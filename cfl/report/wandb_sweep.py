@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from cfl.report import tables
 from cfl.report.settings import WandbConfig
 from cfl.report.study import Study
@@ -36,25 +38,21 @@ _SUMMARY = {
 def log_report(studies: Sequence[Study], title: str, out_dir: Path, mode: Any) -> None:
     """The same runs give the same W&B run, so repeating a report doubles nothing."""
     runs = [run for study in studies for run in study.runs]
-    if private := [run.name for run in runs if run.config.get("wandb.mode") == "disabled"]:
+    if private := [run.name for run in runs if run.keys.get("wandb.mode") == "disabled"]:
         log.info(f"Nothing goes to W&B, since wandb.mode is disabled in {private[0]}.")
         return
-    if mode == "auto" and any(run.config.get("wandb.mode") == "offline" for run in runs):
+    if mode == "auto" and any(run.keys.get("wandb.mode") == "offline" for run in runs):
         mode = "offline"
-    place = {key: runs[0].config.get(f"wandb.{key}") for key in ("project", "group", "entity")}
+    place = {key: runs[0].keys.get(f"wandb.{key}") for key in ("project", "group", "entity")}
     session = Session(WandbConfig(mode, **{key: value for key, value in place.items() if value}), out_dir)
-    try:
-        with session.guarded():
-            run_id = files.fingerprint(sorted(run.record["id"] for run in runs))[:12]
-            session.start(run_id, f"{title} summary", "report", {"setting": "summary", "runs": len(runs)})
-            if session.active:
-                _log(session, studies)
-    finally:
-        session.close()
+    with session.whole_run():
+        run_id = files.fingerprint(sorted(run.record["id"] for run in runs))[:12]
+        session.start(run_id, f"{title} summary", "report", {"setting": "summary", "runs": len(runs)})
+        if session.active:
+            _log(session, studies)
 
 
 def _log(session: Session, studies: Sequence[Study]) -> None:
-    import pandas as pd
     import wandb
 
     from cfl.report.wandb_charts import bars, scalars, table

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from cfl.errors import CflError, require
+from cfl.errors import require
 from cfl.report import figures, page, tables
 from cfl.report.sources import LeftOut
 from cfl.report.study import Study
+from cfl.runs.folder import writing_to
 from cfl.runtime import files
 
 PAGE = "index.html"
@@ -70,7 +71,7 @@ def _refuse_other_files(out_dir: Path, names: Sequence[str], ours: set[str]) -> 
 
 def _replace(out_dir: Path, content: Mapping[str, bytes], ours: set[str]) -> None:
     _refuse_other_files(out_dir, list(content), ours)
-    try:
+    with writing_to(out_dir):
         files.write_text(out_dir / MANIFEST, json.dumps(sorted(ours | set(content))))
         for name, data in content.items():
             with files.atomic(out_dir / name) as path:
@@ -78,5 +79,3 @@ def _replace(out_dir: Path, content: Mapping[str, bytes], ours: set[str]) -> Non
         for name in ours - set(content):
             (out_dir / name).unlink(missing_ok=True)
         files.write_text(out_dir / MANIFEST, json.dumps(sorted(content)))
-    except OSError as error:
-        raise CflError(f"Cannot write to --out_dir {out_dir}: {error.strerror}. Choose another.") from error

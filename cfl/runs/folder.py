@@ -22,6 +22,7 @@ from cfl.config import flatten, to_yaml
 from cfl.config.defaults import Keys, completed, dotted
 from cfl.errors import CflError, Interrupted, require
 from cfl.runtime import files
+from cfl.runtime.messages import describe
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,13 +102,12 @@ class RunFolder:
         return self._read_json("summary.json")
 
     def record(self) -> dict[str, Any]:
-        """`run.json`: the command, the run's id, library versions and facts about the data."""
-        return self._read_json("run.json")
+        """`run.json`: the command, the run's id, library versions and facts about the data. Empty at first."""
+        return self._read_json("run.json") if (self.path / "run.json").exists() else {}
 
     def keys(self) -> Keys:
         """The saved config, with the defaults of its time."""
-        record = self.record() if (self.path / "run.json").exists() else {}
-        return Keys(dotted(self.config()), record.get("defaults", {}))
+        return Keys(dotted(self.config()), self.record().get("defaults", {}))
 
     def changes(self, keys: Keys) -> str:
         """A line for each key in which another config would not continue this run."""
@@ -135,17 +135,14 @@ class RunFolder:
     @contextmanager
     def claimed(self, config: Any) -> Iterator[None]:
         """Hold the folder against other processes, refuse a changed config, and note the cause of a failure."""
-        try:
+        with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=1).acquire()
-        except Timeout:
-            raise CflError(
-                f"Another process is running in {self.path}. Wait for it, stop it, or choose another --out_dir."
-            ) from None
-        except OSError as error:
-            raise CflError(
-                f"Cannot write to --out_dir {self.path}: {error.strerror}. Choose another."
-            ) from error
+            try:
+                lock = FileLock(self.path / ".lock", timeout=1).acquire()
+            except Timeout:
+                raise CflError(
+                    f"Another process is running in {self.path}. Wait for it, stop it, or choose another --out_dir."
+                ) from None
         with lock:
             self._refuse_other_runs(config)
             files.remove(self.path / "error.txt")
@@ -164,8 +161,8 @@ class RunFolder:
 
     def begin(self, command: str, config: Any, data_fingerprint: str, **facts: Any) -> None:
         """Write `run.json` and `config.yaml`, or, for a run that has results, refuse changed data."""
+        before = self.record()
         if self.has_results:
-            before = self.record()
             changes = differences(flatten(before.get("data", {})), flatten(_plain(facts.get("data", {}))))
             require(
                 before["data_fingerprint"] == data_fingerprint,
@@ -174,7 +171,6 @@ class RunFolder:
                 "Put the old data back to continue that run, or choose another --out_dir.",
             )
             return
-        before = self.record() if (self.path / "run.json").exists() else {}
         keys = Keys.of(config)
         tag = files.fingerprint([identity(keys), data_fingerprint])
         libraries = ("torch", "lightning", "transformers", "numpy")
@@ -197,7 +193,7 @@ class RunFolder:
         files.remove(self.path / "checkpoints")
 
     def _refuse_other_runs(self, config: Any) -> None:
-        if not (self.path / "run.json").exists() or "identity" not in self.record():
+        if "identity" not in self.record():
             for path in self._outputs("run.json", "config.yaml", "summary.json", "checkpoints"):
                 raise CflError(
                     f"{self.path} holds {path.name} but is not a cfl run folder. Choose another --out_dir."
@@ -211,9 +207,7 @@ class RunFolder:
             )
 
     def _former_defaults(self, keys: Keys) -> dict[str, Any]:
-        if not (self.has_results and (self.path / "run.json").exists()):
-            return {}
-        version = self.record().get("format_version", 1)
+        version = self.record().get("format_version", math.inf) if self.has_results else math.inf
         return {
             key: value
             for last, former in FORMER_DEFAULTS.items()
@@ -246,9 +240,13 @@ class RunFolder:
             raise CflError(f"{path} is damaged ({error}). Restore it, or repeat the run.") from error
 
 
-def describe(error: BaseException) -> str:
-    """The cause of a failure, in a line."""
-    return str(error) if isinstance(error, CflError | Interrupted) else f"{type(error).__name__}: {error}"
+@contextmanager
+def writing_to(out_dir: Path) -> Iterator[None]:
+    """Report a failure to write as a fault of `--out_dir`."""
+    try:
+        yield
+    except OSError as error:
+        raise CflError(f"Cannot write to --out_dir {out_dir}: {error.strerror}. Choose another.") from error
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 A rank that waits in a collective cannot notice a dead peer on every back end. So a thread on each rank
 watches the key-value store that connected the ranks, for a posted cause or a silent peer.
+It is our own because Fabric only kills the processes that it started, and tells neither them nor the user why.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Any
 import torch.distributed as dist
 
 from cfl.errors import CflError, Interrupted
-from cfl.runs.folder import describe
+from cfl.runtime.messages import describe
 from cfl.runtime.ranks import Ranks
 
 POLL_SECONDS = 0.25

@@ -185,7 +185,7 @@ def test_without_a_login_it_logs_offline_and_says_how_to_sync(tmp_path, monkeypa
 
 
 def test_offline_resume_after_kill_9_doubles_nothing(tmp_path):
-    script = f"from tests.report.test_wandb import toy; toy({str(tmp_path)!r})"
+    script = f"from tests.callbacks.test_wandb import toy; toy({str(tmp_path)!r})"
     root = Path(__file__).parents[2]
     apart = {
         name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cfl.report import devices, tables
+from cfl.report import devices, tables, views
 from cfl.report.answer import answer, cautions
 from cfl.report.figures import compare
 from tests.report.folders import REPLAY, STATIC, studies_in, write_localize_run, write_run
@@ -17,7 +17,7 @@ def by_label(study):
 def test_a_worked_run(tmp_path):
     (study,) = studies_in(write_run(tmp_path / "run"))
     (measures,) = study.measures.values()
-    assert study.runs[0].by_window().fgt.tolist() == [0.5, 0.25, -2, -0.875]
+    assert views.by_window(study.runs[0]).fgt.tolist() == [0.5, 0.25, -2, -0.875]
     assert (measures["fgt_pooled"], measures["fgt_window_1"], measures["final_loss"]) == (-0.875, 0.5, 1.6875)
     assert measures["fgt_mean"] == pytest.approx(-1.25 / 3)
     assert "window 1 was forgotten most: FgT +0.500" in answer(study)[0][1]
@@ -28,7 +28,7 @@ def test_a_worked_run(tmp_path):
 def test_a_window_without_test_data_is_missing_not_zero(tmp_path):
     (study,) = studies_in(write_run(tmp_path / "run", counts=(10, 0, 10)))
     assert study.measures[study.runs[0]]["fgt_mean"] == -0.75
-    assert tables.to_csv(study.runs[0].by_window()).splitlines()[2] == '"2",,,,'
+    assert tables.to_csv(views.by_window(study.runs[0])).splitlines()[2] == '"2",,,,'
 
 
 def test_rcp_is_against_the_static_run_of_the_same_population(tmp_path):

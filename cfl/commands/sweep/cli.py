@@ -10,13 +10,13 @@ from typing import Any
 from jsonargparse import ArgumentParser
 
 from cfl import config
-from cfl.commands.sweep import folder
 from cfl.commands.sweep.grid import read_grid
-from cfl.commands.sweep.listing import status_line, totals
 from cfl.commands.sweep.local import run_here
+from cfl.commands.sweep.saving import arrange, save
 from cfl.commands.sweep.slurm import Submission, submit
 from cfl.config.layers import read_flags
 from cfl.errors import CflError, require
+from cfl.runs.sweep import Sweep, read_sweep
 
 
 @dataclass
@@ -51,7 +51,7 @@ class SweepOptions:
 
 def main(argv: list[str]) -> int:
     """Returns 0 when all went well, 1 if a run is left unfinished, and 128 + n when stopped by signal n."""
-    files, flags = read_flags(["--help" if word == "-h" else word for word in argv])
+    files, flags = read_flags(argv)
     if flags.pop("help", False):
         _parser().print_help()
         return 0
@@ -76,17 +76,15 @@ def main(argv: list[str]) -> int:
         )
         return 0
     if options.list:
-        print(*(status_line(sweep, run) for run in runs), totals(sweep, runs), sep="\n")
+        print(*(sweep.status_line(run) for run in runs), sweep.totals(runs), sep="\n")
         return 0
     print(f"Each run's output goes to {sweep.path / 'logs'}.", flush=True)
     code = run_here(sweep, runs, options.jobs or 1)
-    print(totals(sweep, runs) + (" Run the same command to continue." if code else ""))
+    print(sweep.totals(runs) + (" Run the same command to continue." if code else ""))
     return code
 
 
-def _open(
-    files: list[str], flags: dict[str, Any], options: SweepOptions
-) -> tuple[folder.Sweep, dict[str, str]]:
+def _open(files: list[str], flags: dict[str, Any], options: SweepOptions) -> tuple[Sweep, dict[str, str]]:
     """The sweep to act on, and the configs of its runs where they may not be saved yet."""
     if not files:
         if options.out_dir is None:
@@ -98,15 +96,15 @@ def _open(
             )
         for key in flags:
             raise CflError(f"--{key} is not a flag of sweep. To set a key of the runs, give --config too.")
-        return folder.read_sweep(Path(options.out_dir).expanduser()), {}
+        return read_sweep(Path(options.out_dir).expanduser()), {}
     grid = read_grid(files[0])
     planned = grid.plan(files[1:], flags)
     path = Path(options.out_dir or Path("runs", grid.name)).expanduser()
-    sweep = folder.arrange(path, grid, planned)
+    sweep = arrange(path, grid, planned)
     sweep.select(options.index)  # refuse a wrong index before writing anything
     if options.print_config:
-        return sweep, {run.name: folder.config_text(run) for run in planned}
-    return sweep if options.list else folder.save(path, grid, planned), {}
+        return sweep, {run.name: config.to_yaml(run.config) for run in planned}
+    return sweep if options.list else save(path, grid, planned), {}
 
 
 def _take(flags: dict[str, Any], prefix: str) -> dict[str, Any]:

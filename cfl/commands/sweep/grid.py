@@ -15,8 +15,9 @@ from typing import Any
 from cfl import config
 from cfl.commands.fit import with_paths_resolved
 from cfl.config.defaults import Keys
-from cfl.config.layers import parse_yaml
+from cfl.config.layers import read_yaml
 from cfl.config.plugins import import_object
+from cfl.config.resolve import Layer
 from cfl.errors import CflError, require
 from cfl.runtime.files import fingerprint
 
@@ -26,7 +27,6 @@ SEEDS = ("seed", "data.seed", "warmup.seed")
 MAX_RUNS = 10_000
 MAX_NAME_LENGTH = 160
 
-Layer = Path | Mapping[str, Any]
 Axes = dict[str, list[Any]]
 
 
@@ -115,11 +115,7 @@ def _named(
 
 def read_grid(path: str) -> Grid:
     """The grid in a YAML file, which may be one that ships with cfl."""
-    found = config.find_config(path)
-    try:
-        tree = parse_yaml(found.read_bytes(), str(found))
-    except OSError as error:
-        raise CflError(f"Cannot read --config {found}: {error.strerror}.") from error
+    tree = read_yaml(found := config.find_config(path))
     require(
         isinstance(tree, dict) and (tree.get("grid") or tree.get("variants")),
         f"{found} is not a grid: it has neither `grid` nor `variants`. Give the grid as the first --config.",

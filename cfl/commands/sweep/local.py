@@ -11,9 +11,8 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from cfl.commands.sweep.folder import Run, Sweep
-from cfl.commands.sweep.listing import status_line
 from cfl.errors import CflError
+from cfl.runs.sweep import Sweep, SweepEntry
 from cfl.runtime import files
 from cfl.runtime.signals import SIGNALS, StopRequest
 
@@ -21,12 +20,12 @@ CFL = [sys.executable, "-m", "cfl.cli"]
 POLL_SECONDS = 0.05
 
 
-def run_here(sweep: Sweep, runs: Sequence[Run], jobs: int) -> int:
+def run_here(sweep: Sweep, runs: Sequence[SweepEntry], jobs: int) -> int:
     """Run those of `runs` that are unfinished, `jobs` at a time.
 
     Returns 0 if all are then finished, 128 + n if signal n stopped the sweep or a run, and 1 otherwise.
     """
-    waiting, active = deque(runs), dict[subprocess.Popen[bytes], Run]()
+    waiting, active = deque(runs), dict[subprocess.Popen[bytes], SweepEntry]()
     stopped_by, forwarded = 0, False
     with StopRequest() as stop:
         try:
@@ -51,7 +50,7 @@ def run_here(sweep: Sweep, runs: Sequence[Run], jobs: int) -> int:
     return 128 + stopped_by if stopped_by else 1
 
 
-def _start(sweep: Sweep, run: Run, jobs: int) -> subprocess.Popen[bytes]:
+def _start(sweep: Sweep, run: SweepEntry, jobs: int) -> subprocess.Popen[bytes]:
     folder, log = sweep.folder(run), sweep.log_path(run)
     command = [*CFL, sweep.command, f"--config={sweep.config_path(run)}", f"--out_dir={folder.path}"]
     environment = dict(os.environ)
@@ -73,7 +72,7 @@ def _start(sweep: Sweep, run: Run, jobs: int) -> subprocess.Popen[bytes]:
         ) from error
 
 
-def _conclude(sweep: Sweep, run: Run, code: int) -> int:
+def _conclude(sweep: Sweep, run: SweepEntry, code: int) -> int:
     """Report an ended run, and record a cause that it could not. Returns the signal that stopped it, or 0."""
     folder = sweep.folder(run)
     number = -code if code < 0 else code - 128
@@ -84,7 +83,7 @@ def _conclude(sweep: Sweep, run: Run, code: int) -> int:
             folder.note_failure(f"Killed by signal {number} ({signal.strsignal(number)}).{hint}")
         else:
             folder.note_failure(f"Exit status {code}: {_last_line(sweep.log_path(run))}")
-    print(status_line(sweep, run), flush=True)
+    print(sweep.status_line(run), flush=True)
     return number if stopped else 0
 
 

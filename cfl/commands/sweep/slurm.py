@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cfl.commands.sweep.folder import Run, Sweep, as_ranges
 from cfl.config import packaged
 from cfl.errors import CflError, require
+from cfl.runs.sweep import Sweep, SweepEntry, as_ranges
 from cfl.runtime.files import fingerprint
 
 SHARED_OPTIONS = ("account", "partition", "qos", "reservation")  # the report job takes these from the array
@@ -44,7 +44,7 @@ class Submission:
         )
 
 
-def submit(sweep: Sweep, runs: Sequence[Run], how: Submission) -> None:
+def submit(sweep: Sweep, runs: Sequence[SweepEntry], how: Submission) -> None:
     """Submit those of `runs` that are not finished, running, or in the queue already."""
     folder = sweep.path.resolve()
     tag = f"cfl-{fingerprint(str(folder))}"

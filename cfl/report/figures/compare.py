@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import strategies
+from cfl.report import strategies, views
 from cfl.report.answer import marked
 from cfl.report.figures import style
 from cfl.report.figures.style import GREY, INK, Plot, key, legend, panels, zero_line
@@ -77,13 +77,13 @@ def fgt_by_window(study: Study) -> Plot | None:
     ]
     settings = eligible[: len(style.COLOURS)] or study.settings[:1]
     figure, (axes,) = panels()
-    windows = len(study.runs[0].windows) - 1
+    windows = study.runs[0].losses.shape[1] - 1
     places = np.array([*range(1, windows + 1), windows + 1 + windows / 15])
     for i, setting in enumerate(settings):
         runs = list(setting.runs.values())
         mean, margin = style.over_seeds([fgt_curves(run.losses)[-1] for run in runs])
         if len(study.runs) == 1:
-            margin = 1.96 * runs[0].by_window().fgt_error.to_numpy()
+            margin = 1.96 * views.by_window(runs[0]).fgt_error.to_numpy()
         look: dict = {
             "color": INK if setting is study.baseline else style.colour(i - 1),
             "marker": style.marker(i),

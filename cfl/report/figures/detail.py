@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import devices, tables
+from cfl.report import devices, tables, views
 from cfl.report.answer import marked
 from cfl.report.figures import style
 from cfl.report.figures.style import INK, Plot, legend, panels, whole_ticks, zero_line
-from cfl.report.run import Run, in_depth_order
 from cfl.report.study import Setting, Study
+from cfl.runs.run import Run
 
 SHOWN_SETTINGS, SHOWN_DEVICES, NUMBERED_WINDOWS = 4, 12, 12
 
@@ -49,13 +49,11 @@ def loss_matrix(study: Study) -> Plot | None:
         "Every window's test loss in nats at every checkpoint. A column that brightens toward the bottom was "
         "forgotten. Checkpoint 0 is before window 1, and does not set the colour scale."
     )
-    return Plot(
-        "loss_matrix", "The loss matrix", caption + _means(len(setting.runs) for setting in settings), figure
-    )
+    return Plot("loss_matrix", "The loss matrix", caption + _means(settings), figure)
 
 
 def curves(study: Study) -> Plot | None:
-    settings, windows = study.by_interest()[:SHOWN_SETTINGS], len(study.runs[0].windows) - 1
+    settings, windows = study.by_interest()[:SHOWN_SETTINGS], study.runs[0].losses.shape[1] - 1
     if windows < 2:
         return None
     figure, axes = panels(len(settings), 3.6 if len(settings) == 1 else 2.7, sharey=True)
@@ -74,13 +72,11 @@ def curves(study: Study) -> Plot | None:
     caption = (
         "Each window's loss minus its lowest at an earlier checkpoint. Below zero, it is still improving."
     )
-    return Plot(
-        "fgt_curves", "FgT over time", caption + _means(len(setting.runs) for setting in settings), figure
-    )
+    return Plot("fgt_curves", "FgT over time", caption + _means(settings), figure)
 
 
 def fgt_by_layer(study: Study) -> Plot | None:
-    if not (found := _with_rows(study, Run.fgt_by_layer)):
+    if not (found := _with_rows(study, views.fgt_by_layer)):
         return None
     figure = _layer_maps(found, "probe", "Test window", "Share of FgT (nats)")
     residual = max(table.residual.abs().max() for table in found.values())
@@ -88,27 +84,17 @@ def fgt_by_layer(study: Study) -> Plot | None:
         "Each window's FgT on its probe, a sample of its test set, split by layer. Red raised the loss, and blue "
         f"lowered it. The largest residual, the part that no layer is given, is {residual:.1g} nats."
     )
-    return Plot(
-        "fgt_by_layer",
-        "Which layers forgot",
-        caption + _means(table.run.nunique() for table in found.values()),
-        figure,
-    )
+    return Plot("fgt_by_layer", "Which layers forgot", caption + _means(found), figure)
 
 
 def layers_over_time(study: Study) -> Plot | None:
-    if not (found := _with_rows(study, lambda run: run.layers_over_time().query("probe < trained_on"))):
+    if not (found := _with_rows(study, lambda run: views.layers_over_time(run).query("probe < trained_on"))):
         return None
     figure = _layer_maps(found, "trained_on", "Window being learned", "Change in loss (nats)")
     caption = (
         "How learning each window changed the earlier windows' probe loss, on average, through each layer."
     )
-    return Plot(
-        "layers_over_time",
-        "When the layers forgot",
-        caption + _means(table.run.nunique() for table in found.values()),
-        figure,
-    )
+    return Plot("layers_over_time", "When the layers forgot", caption + _means(found), figure)
 
 
 def device_blame(study: Study) -> Plot | None:
@@ -159,7 +145,7 @@ def device_spread(study: Study) -> Plot | None:
 
 
 def buffer_ages(study: Study) -> Plot | None:
-    if not (found := _with_rows(study, tables.buffer_ages)):
+    if not (found := _with_rows(study, views.buffer_ages)):
         return None
     figure, axes = panels(len(found), 3.3 if len(found) == 1 else 2.6, sharey=True)
     colours = _ordered(figure, axes, max(table.age.max() for table in found.values()), "Age (windows)")
@@ -175,26 +161,17 @@ def buffer_ages(study: Study) -> Plot | None:
         panel.yaxis.set_major_formatter(EngFormatter(sep=""))
         whole_ticks(panel.xaxis)
     caption = "What all devices' replay buffers hold during each window, by the age of the examples."
-    return Plot(
-        "buffer_ages",
-        "Buffer ages",
-        caption + _means(table.run.nunique() for table in found.values()),
-        figure,
-    )
+    return Plot("buffer_ages", "Buffer ages", caption + _means(found), figure)
 
 
 def _with_rows(study: Study, read: Callable[[Run], pd.DataFrame]) -> dict[Setting, pd.DataFrame]:
-    found: dict[Setting, pd.DataFrame] = {}
-    for setting in study.by_interest():
-        if len(found) < SHOWN_SETTINGS and len(table := tables.per_run([setting], read)):
-            found[setting] = table
-    return found
+    return tables.by_setting(study.by_interest(), read, SHOWN_SETTINGS)
 
 
 def _layer_maps(found: dict[Setting, pd.DataFrame], across: str, x_label: str, label: str) -> Figure:
     maps = [table.pivot_table("contribution", "group", across, sort=False) for table in found.values()]
     limit = max(np.nanmax(table.abs().to_numpy(float)) for table in maps) or 1
-    groups = in_depth_order(group for table in maps for group in table.index)
+    groups = views.in_depth_order(group for table in maps for group in table.index)
     figure, axes = panels(len(maps), max(2.8, 1 + 0.17 * len(groups)), sharey=True)
     for panel, setting, table in zip(axes, found, maps, strict=True):
         first, last = table.columns.min(), table.columns.max()
@@ -217,5 +194,5 @@ def _ordered(figure: Figure, axes: Sequence[Axes], last: int, label: str) -> Sca
     return colours
 
 
-def _means(seeds: Iterable[int]) -> str:
-    return " Means over seeds." if max(seeds) > 1 else ""
+def _means(settings: Iterable[Setting]) -> str:
+    return " Means over seeds." if any(len(setting.runs) > 1 for setting in settings) else ""

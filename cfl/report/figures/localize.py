@@ -9,12 +9,11 @@ import itertools
 
 from matplotlib.ticker import MaxNLocator
 
-from cfl.report import tables
+from cfl.report import tables, views
 from cfl.report.figures import style
 from cfl.report.figures.style import INK, Plot, key, legend, panels, zero_line
 from cfl.report.study import Study
 
-HEADLINE = "probe == 1 and trained_on == 2"
 SHOWN_SETTINGS = 6
 MEANS = "Means over seeds, with standard deviations as in the paper."
 
@@ -70,14 +69,7 @@ def _bars(study: Study, column: str, label: str, title: str, caption: str) -> Pl
 
 
 def over_steps(study: Study) -> Plot | None:
-    columns = ("probe", "trained_on", "step", "parameter", "contribution", "true_change")
-    found = {
-        setting: tables.per_run(
-            [setting], lambda run: run.table("attribution_series", *columns).query(HEADLINE)
-        )
-        for setting in study.settings[:SHOWN_SETTINGS]
-    }
-    if not (found := {setting: table for setting, table in found.items() if len(table)}):
+    if not (found := tables.by_setting(study.settings, views.headline_series, SHOWN_SETTINGS)):
         return None
     figure, axes = panels(len(found), 3.2, columns=3)
     layers: dict[str, dict] = {}
@@ -100,10 +92,7 @@ def over_steps(study: Study) -> Plot | None:
 
 
 def accuracy(study: Study) -> Plot | None:
-    found = {
-        setting: tables.per_run([setting], tables.accuracy) for setting in study.settings[:SHOWN_SETTINGS]
-    }
-    if not (found := {setting: table for setting, table in found.items() if len(table)}):
+    if not (found := tables.by_setting(study.settings, views.accuracy, SHOWN_SETTINGS)):
         return None
     figure, axes = panels(len(found), 2.9, columns=3, sharey=True)
     tasks: dict[int, dict] = {}

@@ -18,6 +18,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from cfl.report.stats import Estimate
+from cfl.runtime.messages import printable
 
 WIDTH_INCHES = 7.5
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#882255", "#999933")
@@ -126,7 +127,7 @@ def over_seeds(values: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def short(text: str, limit: int) -> str:
     """One printable line, cut in the middle if it is too long."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in text)
+    text = printable(text)
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-(limit // 2) + 1 :]}"
 
 

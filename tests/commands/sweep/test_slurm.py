@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cfl.commands.sweep.folder import Run, Sweep, as_ranges
 from cfl.config import packaged
+from cfl.runs.sweep import Sweep, SweepEntry, as_ranges
 
 GRID = "grid: {seed: [0, 1, 2, 3, 4]}"
 BASH = shutil.which("bash")
@@ -91,6 +91,11 @@ def test_refusals_say_what_was_submitted(sweep, mocks):
     assert "--sbatch.array cannot be set" in sweep("--submit", "--sbatch.array", "1", grid=GRID).err
 
 
+def test_a_dry_run_calls_no_slurm_command(sweep, mocks):
+    assert "--array=0-4" in sweep("--submit", "--dry_run", grid=GRID).out
+    assert mocks.calls("squeue") == mocks.calls("sbatch") == []
+
+
 def test_without_slurm_only_a_dry_run_works(sweep, mocks):
     for name in ("sbatch", "squeue"):
         (mocks.folder / name).unlink()
@@ -126,6 +131,6 @@ def test_the_scripts_requeue_only_a_stopped_job_that_is_still_wanted(
 @settings(derandomize=True, deadline=None)
 @given(st.sets(st.integers(0, 30), min_size=1))
 def test_ranges_select_the_runs_that_they_were_made_from(chosen):
-    whole = Sweep(Path(), "name", "fit", [Run(index, "", "", {}) for index in range(31)])
+    whole = Sweep(Path(), "name", "fit", [SweepEntry(index, "", "", {}) for index in range(31)])
     runs = [whole.runs[index] for index in sorted(chosen)]
     assert whole.select(as_ranges(runs)) == runs
