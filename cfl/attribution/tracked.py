@@ -34,12 +34,8 @@ def trainable(module: nn.Module) -> dict[str, Tensor]:
 
 def float_buffers(module: nn.Module) -> dict[str, Tensor]:
     """A copy of the buffers that could lie on a path: not counters, and not masks that hold infinities."""
-    saved = module.state_dict().keys()
-    return {
-        name: buffer.detach().clone()
-        for name, buffer in module.named_buffers()
-        if name in saved and buffer.is_floating_point() and buffer.isfinite().all()
-    }
+    buffers = Weights(module).buffers
+    return {name: buffer.detach().clone() for name, buffer in buffers.items() if buffer.isfinite().all()}
 
 
 def check_trackable(module: nn.Module) -> None:

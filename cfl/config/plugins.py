@@ -37,6 +37,11 @@ class Slot:
     hint: str = ""
     """Ends an error, for a user who meant another key."""
 
+    @property
+    def advice(self) -> str:
+        choices = "".join(f"{name}, " for name in self.names)
+        return f"Give {choices}{'or ' if choices else ''}a class path such as my_module.MyClass."
+
     def name(self, choice: str | type) -> str:
         """The one spelling of a choice that the resolved config uses."""
         if isinstance(choice, type):
@@ -63,10 +68,8 @@ class Slot:
             )
         except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             cause = f" ({error})" if "." in str(choice) or choice in self.names else ""
-            choices = "".join(f"{name}, " for name in self.names)
             raise CflError(
-                f"--{self.key} {choice} is not a class that can be imported{cause}. "
-                f"Give {choices}{'or ' if choices else ''}a class path such as my_module.MyClass.{self.hint}"
+                f"--{self.key} {choice} is not a class that can be imported{cause}. {self.advice}{self.hint}"
             ) from error
         require(
             isinstance(cls, type) and issubclass(cls, import_object(self.base)),

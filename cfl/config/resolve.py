@@ -100,18 +100,14 @@ def to_yaml(config: Any) -> str:
     return yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
 
 
-def _options(slot: Slot) -> str:
-    return f"Give {', or '.join(filter(None, [', '.join(slot.names), 'a class path']))}."
-
-
 def _choice(slot: Slot, value: Any) -> Any:
     """A class path, a class, an object, or None where the slot may be empty."""
     if value is None or (isinstance(value, str) and value.lower() in ("null", "none")):
-        require(slot.default is None, f"--{slot.key} cannot be null. {_options(slot)}")
+        require(slot.default is None, f"--{slot.key} cannot be null. {slot.advice}")
         return None
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not _is_class(value):
-        require(type(value).__module__ != "builtins", f"--{slot.key} needs a class. {_options(slot)}")
+        require(type(value).__module__ != "builtins", f"--{slot.key} needs a class. {slot.advice}")
         slot.load(type(value))
     return value
 

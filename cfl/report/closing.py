@@ -8,45 +8,32 @@ from cfl.runs.folder import RunFolder
 
 BLAMED_LAYERS = 2
 
+# heading: (the summary's key by window, its pooled key, format)
+_COLUMNS = {
+    "test rows": ("test_examples_by_window", "test_examples", ","),
+    "FgT": ("fgt_by_window", "fgt_pooled", "+.4f"),
+    "± s.e.": ("fgt_error_by_window", "fgt_pooled_error", ".4f"),
+    "best checkpoint": ("best_checkpoint_by_window", "best_checkpoint", "d"),
+    "final loss": ("final_loss_by_window", "final_loss", ".4f"),
+}
+
 
 def closing_table(folder: RunFolder) -> str:
     """FgT by window, read from a finished run folder."""
     summary = folder.summary()
+    columns = [["window", *map(str, range(1, len(summary["fgt_by_window"]) + 1)), "pooled", "mean"]]
+    for heading, (by_window, pooled, spec) in _COLUMNS.items():
+        cells = [_cell(value, spec) for value in (*summary[by_window], summary[pooled])]
+        columns.append([heading, *cells, _cell(summary["fgt_mean"], spec) if heading == "FgT" else ""])
+    rows = zip(*([cell.rjust(max(map(len, column))) for cell in column] for column in columns), strict=True)
     blame = _blame(folder)
-    header = ["window", "test rows", "FgT", "± s.e.", "best checkpoint", "final loss"]
-    names = ("test_examples", "fgt", "fgt_error", "best_checkpoint", "final_loss")
-    columns = zip(*(summary[f"{name}_by_window"] for name in names), strict=True)
-    rows = [header, *(_row(str(window), *values) for window, values in enumerate(columns, 1))]
-    pooled = ("test_examples", "fgt_pooled", "fgt_pooled_error", "best_checkpoint", "final_loss")
-    rows += [
-        _row("pooled", *(summary[name] for name in pooled)),
-        ["mean", "", _cell(summary["fgt_mean"], "+.4f")],
-    ]
-
-    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(header))]
     notes = {0: "probe's FgT: layers most to blame"} | blame if blame else {}
-    lines = [
-        "  ".join(
-            [*(cell.rjust(width) for cell, width in zip(row, widths, strict=False)), notes.get(i, "")]
-        ).rstrip()
-        for i, row in enumerate(rows)
-    ]
+    lines = ["  ".join([*row, notes.get(i, "")]).rstrip() for i, row in enumerate(rows)]
     lines.append(
         "\nFgT is the final loss minus the loss at the best earlier checkpoint, in nats. "
         f"Perplexity: {_cell(summary['perplexity'], '.2f')}."
     )
     return "\n".join(lines)
-
-
-def _row(label: str, examples: int, fgt: Any, error: Any, best: Any, loss: Any) -> list[str]:
-    return [
-        label,
-        f"{examples:,}",
-        _cell(fgt, "+.4f"),
-        _cell(error, ".4f"),
-        _cell(best, "d"),
-        _cell(loss, ".4f"),
-    ]
 
 
 def _cell(value: Any, spec: str) -> str:

@@ -67,6 +67,7 @@ class Study:
         self.settings = list(settings.values())
         for setting, label in zip(self.settings, keys.labels([s.config for s in self.settings]), strict=True):
             setting.label = label
+        self.continual = [setting for setting in self.settings if setting.strategy != strategies.STATIC]
         self.runs = [run for setting in self.settings for run in setting.runs.values()]
 
     @cached_property
@@ -121,14 +122,13 @@ class Study:
         """The continual settings, lowest first. The static run is a yardstick, not a choice."""
         means = seed_adjusted_means([self.values(setting, measure) for setting in self.settings])
         known = [(m, s) for m, s in zip(means, self.settings, strict=True) if math.isfinite(m)]
-        return [s for _, s in sorted(known, key=lambda pair: pair[0]) if s.strategy != strategies.STATIC]
+        return [s for _, s in sorted(known, key=lambda pair: pair[0]) if s in self.continual]
 
     @cached_property
     def baseline(self) -> Setting:
         """What the others are set against: no memory, with the least compute, or else the first setting."""
         plain = [setting for setting in self.settings if setting.strategy == strategies.NO_MEMORY]
-        continual = [setting for setting in self.settings if setting.strategy != strategies.STATIC]
-        default = (continual or self.settings)[0]
+        default = (self.continual or self.settings)[0]
         return min(plain, key=lambda setting: self.mean(setting, "examples_trained").mean, default=default)
 
     def by_interest(self) -> list[Setting]:

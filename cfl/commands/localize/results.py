@@ -9,10 +9,12 @@ import pandas as pd
 
 from cfl.attribution import tables
 from cfl.commands.localize.sequence import TaskSequence
+from cfl.metrics.fgt import fgt_curves
+from cfl.report.views import HEADLINE
 from cfl.runs.checkpoint import save_tensors
 from cfl.runs.folder import RunFolder
 
-_HEADLINE = ("true_change", "attributed", "residual", "standard_error", "full_change")
+_TOTALS = ("true_change", "attributed", "residual", "standard_error", "full_change")
 
 
 def write_results(folder: RunFolder, run: TaskSequence) -> None:
@@ -22,10 +24,8 @@ def write_results(folder: RunFolder, run: TaskSequence) -> None:
         for checkpoint, row in enumerate(run.scores)
         for task, score in enumerate(row, 1)
     )
-    scores["accuracy"], scores["loss"] = (
-        scores["correct"] / scores["count"],
-        scores["loss_sum"] / scores["count"],
-    )
+    scores["accuracy"] = scores["correct"] / scores["count"]
+    scores["loss"] = scores["loss_sum"] / scores["count"]
     folder.write_table("accuracy", scores[["checkpoint", "task", "accuracy", "loss", "count"]])
     losses = scores.rename(columns={"task": "window"})
     folder.write_table("losses", losses[["checkpoint", "window", "loss_sum", "count"]])
@@ -43,7 +43,7 @@ def closing_text(folder: RunFolder) -> str:
     accuracy = pd.DataFrame(summary["accuracy"], [f"after {name}" for name in tasks], tasks) * 100
     lines = ["", "Test accuracy, %", accuracy.to_string(float_format="{:.1f}".format)]
     if summary["true_change"] is not None:
-        shares = folder.table("attribution").query("probe == 1 and trained_on == 2")
+        shares = folder.table("attribution").query(HEADLINE)
         shares = shares[["parameter", "elements", "contribution"]]
         noise = "" if summary["standard_error"] is None else f" ± {summary['standard_error']:.4f}"
         lines += [
@@ -74,18 +74,17 @@ def _write_attribution(folder: RunFolder, run: TaskSequence) -> None:
 
 def _summary(run: TaskSequence, scores: pd.DataFrame) -> dict[str, Any]:
     def matrix(column: str) -> np.ndarray:
-        return scores[column].to_numpy().reshape(-1, len(run.tasks))[1:]
+        return scores[column].to_numpy().reshape(-1, len(run.tasks))
 
-    loss, pooled = matrix("loss"), matrix("loss_sum").sum(1) / matrix("count").sum(1)
-    fgt = loss[-1] - loss[:-1].min(0)
+    fgt, pooled = fgt_curves(matrix("loss"))[-1], matrix("loss_sum").sum(1) / matrix("count").sum(1)
     totals = tables.totals_table(run.records)
     return {
         "command": "localize",
         "scenario": run.config.scenario,
         "tasks": [task.name for task in run.tasks],
-        "accuracy": matrix("accuracy"),
-        **{name: totals[name][0] if run.records else None for name in _HEADLINE},
-        "fgt_pooled": pooled[-1] - pooled[:-1].min(),
+        "accuracy": matrix("accuracy")[1:],
+        **{name: totals[name][0] if run.records else None for name in _TOTALS},
+        "fgt_pooled": fgt_curves(pooled)[-1],
         "fgt_mean": fgt.mean(),
         "fgt_by_window": fgt,
         "train_examples": sum(len(task.train.labels) for task in run.tasks),

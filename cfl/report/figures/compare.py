@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import strategies, views
+from cfl.report import views
 from cfl.report.answer import marked
 from cfl.report.figures import style
 from cfl.report.figures.style import GREY, INK, Plot, key, legend, panels, zero_line
@@ -51,7 +51,7 @@ def differences(study: Study) -> Plot | None:
 
 
 def fgt_against_rcp(study: Study) -> Plot | None:
-    if len(settings := _continual(study)) < 2 and not (settings and study.static_of):
+    if len(settings := study.continual) < 2 and not (settings and study.static_of):
         return None
     has_rcp = all(study.mean(setting, "rcp").n for setting in settings)
     figure, (axes,) = panels(height=4)
@@ -141,7 +141,7 @@ def windows_against_rcp(study: Study) -> Plot | None:
 
 
 def cost(study: Study) -> Plot | None:
-    if len(settings := _continual(study)) < 2:
+    if len(settings := study.continual) < 2:
         return None
     figure, axes = panels(2, 3.3, sharey=True)
     costs = {
@@ -166,10 +166,6 @@ def cost(study: Study) -> Plot | None:
     _scatter_legend(study, settings, figure)
     caption = f"Final loss minus that of {study.baseline.label}, against storage and compute. {INTERVALS}"
     return Plot("cost", "What it costs", caption, figure)
-
-
-def _continual(study: Study) -> list[Setting]:
-    return [setting for setting in study.settings if setting.strategy != strategies.STATIC]
 
 
 def _size_colour(study: Study, size: int | None) -> str:
