@@ -32,7 +32,7 @@ class GaussLegendre(cfl.Callback):
         for node, weight in zip(*np.polynomial.legendre.leggauss(4), strict=True):
             run.weights.load(round.before + (node + 1) / 2 * delta)
             for probe, positions in watched.positions.items():
-                gradient = run.engine.gradient(run.data.partition.test.rows[positions])[2]
+                gradient = watched.simulation.engine.gradient(run.data.partition.test.rows[positions])[1]
                 for name, part in run.weights.views(gradient.double() * delta).items():
                     self.shares[probe, round.window, name] += weight / 2 * float(part.sum())
         run.weights.load(round.after)

@@ -16,7 +16,7 @@ from unittest import mock
 import cfl
 from cfl.data.tokens import TokenTable
 from cfl.defences.buffers import Buffers
-from cfl.federated.cohort import Cohorts
+from cfl.federated.cohorts import Cohorts
 from cfl.federated.loop import Simulation
 
 BASE = [

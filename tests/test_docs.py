@@ -58,14 +58,20 @@ def test_the_own_data_walkthrough():
 
 
 def test_each_plugin_example_takes_effect():
-    assert all(len(text.splitlines()) < 40 for text in save_files("plugins.md").values())
+    assert all(len(text.splitlines()) < 30 for text in save_files("plugins.md").values())
     Path("configs").mkdir()
     Path("configs/alexa_like.yaml").write_text("model: {name: 'scratch:nano'}")
     plain = cfl.fit(["configs/alexa_like.yaml", SMALL], out_dir="plain")
     for number, (_, *words) in enumerate(commands("plugins.md")):
         assert main([*words, *flags(SMALL), f"--out_dir={number}"]) == 0
-    replay, regularizer, model, callback = map(cfl.load_run, "0123")
+    defence, sampler, aggregator, server, replay, regularizer, model, callback = map(cfl.load_run, "01234567")
 
+    assert defence.loss_matrix.iloc[-1].tolist() == plain.loss_matrix.iloc[1].tolist()
+    assert sampler.summary["examples_trained"] != plain.summary["examples_trained"]
+    assert aggregator.table("rounds").largest_norm.min() > 0.1 and not same_weights(aggregator, plain)
+    assert server.loss_matrix.iloc[-1].mean() < server.loss_matrix.iloc[0].mean() and not same_weights(
+        server, plain
+    )
     assert replay.summary["stored_examples"] > 0 and not same_weights(replay, plain)
     assert regularizer.summary["engine"] == "reference" and not same_weights(regularizer, plain)
     assert model.config["model"] == {"class_path": "my_model.MaskedGRU", "width": 32}

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import LR, Workload
-from cfl.engines.base import DeviceJob, Engine
+from cfl.engines.base import Engine
+from cfl.engines.jobs import DeviceJob
+from cfl.engines.penalties import NormPull
 from cfl.engines.select import select_engine
 from cfl.tasks.masked_lm import MaskedLM
 
@@ -34,9 +36,9 @@ def _noise(engine: Engine, *shape: int) -> Tensor:
 def train(choice: str, workload: Workload, meter: Meter, budget_mb: int | None = None) -> Tensor:
     """An engine's time includes masking and batching, which the other contenders get for free."""
     engine, jobs = _warm_engine(choice, workload, budget_mb), workload.jobs
-    anchor = None if workload.mu is None else engine.weights.flat() + 1e-3 * _noise(engine)
+    pulls = [NormPull(engine.weights.flat() + 1e-3 * _noise(engine), workload.mu)] if workload.mu else []
     with meter.timing():
-        update = engine.train(jobs, anchor)
+        update = engine.train(jobs, pulls)
     return update.delta / update.total_weight
 
 
@@ -44,20 +46,23 @@ def project(choice: str, workload: Workload, meter: Meter) -> Tensor:
     engine, jobs = _warm_engine(choice, workload), workload.jobs
     directions = _noise(engine, PROBES)
     with meter.timing():
-        return torch.from_numpy(engine.project(jobs, None, directions))
+        products = directions.new_zeros(len(jobs), PROBES)
+        for numbers, part in engine.deltas(jobs):
+            products[numbers] = part.deltas @ directions.T
+        return products
 
 
 def evaluate(choice: str, workload: Workload, meter: Meter) -> Tensor:
     engine = _warm_engine(choice, workload)
     with meter.timing():
-        return torch.from_numpy(engine.evaluate(np.arange(workload.sizes.sum()))[0])
+        return torch.from_numpy(engine.evaluate(np.arange(workload.sizes.sum())).sums)
 
 
 def gradient(choice: str, workload: Workload, meter: Meter) -> Tensor:
     engine = _warm_engine(choice, workload)
     with meter.timing():
         probes = np.arange(PROBES * PROBE_ROWS).reshape(PROBES, -1) % workload.sizes.sum()
-        return sum((engine.gradient(rows)[2] for rows in probes), engine.weights.zeros())
+        return sum((engine.gradient(rows)[1] for rows in probes), engine.weights.zeros())
 
 
 def batches(workload: Workload, job: DeviceJob) -> list[Batch]:

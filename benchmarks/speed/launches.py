@@ -10,8 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.speed.workload import Workload
-from cfl.engines.base import DeviceJob, Engine
+from cfl.engines.base import Engine
 from cfl.engines.fast.engine import FastEngine
+from cfl.engines.jobs import DeviceJob
 from cfl.engines.reference import ReferenceEngine
 
 FREE = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view"}

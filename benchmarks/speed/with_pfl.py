@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks.speed.contenders import Batch, batches, flat, loss
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import BATCH_SIZE, LR, Workload
-from cfl.engines.base import DeviceJob
+from cfl.engines.jobs import DeviceJob
 
 
 class Model(nn.Module):

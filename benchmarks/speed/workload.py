@@ -12,8 +12,8 @@ import transformers
 
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches, TokenTable
-from cfl.defences.regularizer import ModelRegularizer
-from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
+from cfl.engines.base import LocalTraining
+from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.runtime import rng
 from cfl.runtime.modes import seeded
 from cfl.tasks.masked_lm import MaskedLM
@@ -87,8 +87,7 @@ class Workload:
 
     @property
     def training(self) -> LocalTraining:
-        regularizer = None if self.mu is None else ModelRegularizer(self.mu)
-        return LocalTraining(LR, self.clip_norm, regularizer, self.autocast)
+        return LocalTraining(LR, self.clip_norm, self.autocast)
 
     def module(self) -> MaskedLM:
         options: dict[str, Any] = {

@@ -22,11 +22,11 @@ from torch import Tensor
 
 from cfl.attribution import tables
 from cfl.attribution.batches import BatchProbe, Loss, as_probes, noise
-from cfl.attribution.integral import PathIntegral, Rule, check_rule
+from cfl.attribution.integral import PathIntegral, PathStep, Rule, check_rule
 from cfl.attribution.series import Series
+from cfl.attribution.steps import save_step
 from cfl.attribution.tracked import TrackedWeights, check_trackable, float_buffers, trainable
 from cfl.errors import require
-from cfl.runs.checkpoint import save_tensors
 
 Probes = Mapping[Any, Iterable[Any]] | Iterable[Any]
 
@@ -187,16 +187,14 @@ class ForgettingAttribution(Callback):
         self._track(self._moved_buffers())
         self._tracked = self._present()
         before, after = self._weights, self._tracked.flat()
-        saved: dict[str, Tensor] = {}
+        saved: dict[Any, PathStep] = {}
         for name, integral in self._integrals.items():
             step = integral.step(before, after)
             self._series[name].add(integral.shares)
-            if self._steps_folder is not None and trainer.is_global_zero:
-                saved |= {"delta": step.delta, f"gradient/{name}": step.gradient}
+            saved |= {name: step} if self._steps_folder else {}
         self._weights, self._end = after, {}
-        if saved and self._steps_folder is not None:
-            views = {f"{k}/{n}": v.clone() for k in saved for n, v in self._tracked.views(saved[k]).items()}
-            save_tensors(self._steps_folder / f"step-{integral.shares.steps:07d}.safetensors", views)
+        if self._steps_folder and trainer.is_global_zero:
+            save_step(self._steps_folder, integral.shares.steps, self._tracked, saved)
 
     def _track(self, tensors: Mapping[str, Tensor]) -> None:
         """Follow those of `tensors` that are new, from these values on."""

@@ -18,6 +18,8 @@ class AttributionConfig:
         rule: How each round's path is integrated.
         probe_size: Test examples of each window whose loss is tracked.
         tolerance: The adaptive rule refines a round whose relative residual is above this.
+        save_steps: Keep each round's delta and path-averaged gradients in steps/: 4 × (1 + windows) bytes for
+            each parameter and round.
     """
 
     enabled: bool = False
@@ -25,6 +27,11 @@ class AttributionConfig:
     rule: Literal["left", "trapezoid", "adaptive"] = "adaptive"
     probe_size: int = 256
     tolerance: float = 0.001
+    save_steps: bool = False
+
+    @property
+    def active(self) -> bool:
+        return self.enabled or self.by_device or self.save_steps
 
     def __post_init__(self) -> None:
         at_least(1, "attribution", self, "probe_size")

@@ -7,8 +7,8 @@ import time
 
 from tqdm import tqdm
 
-from cfl.callbacks.base import Callback, Round
-from cfl.federated.loop import Simulation
+from cfl.callbacks.base import Callback, LiveRun
+from cfl.engines.jobs import Round
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 class Progress(Callback):
     bar: tqdm | None = None
 
-    def on_fit_start(self, run: Simulation) -> None:
+    def on_fit_start(self, run: LiveRun) -> None:
         self.total = run.data.partition.windows * run.config.federated.rounds_per_window
         self.first, self.started = len(run.state.rounds), time.monotonic()
         quiet = None if log.isEnabledFor(logging.INFO) else True
@@ -24,13 +24,13 @@ class Progress(Callback):
             total=self.total, initial=self.first, unit="round", smoothing=0, leave=False, disable=quiet
         )
 
-    def on_round_end(self, run: Simulation, round: Round) -> None:
+    def on_round_end(self, run: LiveRun, round: Round) -> None:
         assert self.bar is not None
         self.bar.set_description(f"window {round.window}/{run.data.partition.windows}", refresh=False)
         self.bar.set_postfix_str(f"train loss {round.record['train_loss']:.3f}", refresh=False)
         self.bar.update()
 
-    def on_window_end(self, run: Simulation, window: int) -> None:
+    def on_window_end(self, run: LiveRun, window: int) -> None:
         done = len(run.state.rounds)
         if self.bar is not None and self.bar.disable and done > self.first:
             left = (time.monotonic() - self.started) * (self.total - done) / (done - self.first)
@@ -39,6 +39,6 @@ class Progress(Callback):
                 f"{run.state.losses.pooled()[-1]:.4f}, {tqdm.format_interval(left)} left."
             )
 
-    def teardown(self, run: Simulation, error: BaseException | None) -> None:
+    def teardown(self, run: LiveRun, error: BaseException | None) -> None:
         if self.bar is not None:
             self.bar.close()

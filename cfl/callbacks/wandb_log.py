@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from cfl.callbacks.base import Callback, Round
+from cfl.callbacks.base import Callback, LiveRun
 from cfl.config import to_dict
 from cfl.config.defaults import dotted
+from cfl.engines.jobs import Round
 from cfl.metrics.fgt import fgt_curves
 from cfl.report import keys, strategies
 from cfl.report.settings import WandbConfig
@@ -19,9 +20,6 @@ from cfl.report.wandb_session import Session
 from cfl.runs.folder import RunFolder
 from cfl.runs.run import Run
 from cfl.runtime import files
-
-if TYPE_CHECKING:
-    from cfl.federated.loop import Simulation
 
 ROUND_KEYS = {
     "train/loss": "train_loss",
@@ -44,7 +42,7 @@ class WandbLogger(Callback):
         self.config = config
         self._session = Session(config, Path())  # inactive until the run starts
 
-    def on_fit_start(self, run: Simulation) -> None:
+    def on_fit_start(self, run: LiveRun) -> None:
         self._session = session = Session(self.config, run.folder.path)
         with session.guarded():
             _start(session, run.folder, "fit", to_dict(run.config))
@@ -52,22 +50,22 @@ class WandbLogger(Callback):
                 _define_axes(session, {"round": ["train/*"], "window": ["fgt/*", "loss/*"]})
                 self._catch_up(run)
 
-    def on_round_end(self, run: Simulation, round: Round) -> None:
+    def on_round_end(self, run: LiveRun, round: Round) -> None:
         self._catch_up(run)
 
-    def on_window_end(self, run: Simulation, window: int) -> None:
+    def on_window_end(self, run: LiveRun, window: int) -> None:
         self._catch_up(run)
 
-    def on_fit_end(self, run: Simulation) -> None:
+    def on_fit_end(self, run: LiveRun) -> None:
         if self._session.active:
             with self._session.guarded():
                 step = len(run.state.rounds) + len(run.state.losses.sums)
                 _conclude(self._session, step, Run(run.folder, summary=run.summary))
 
-    def teardown(self, run: Simulation, error: BaseException | None) -> None:
+    def teardown(self, run: LiveRun, error: BaseException | None) -> None:
         self._session.close(error)
 
-    def _catch_up(self, run: Simulation) -> None:
+    def _catch_up(self, run: LiveRun) -> None:
         """Steps count checkpoints and rounds in the order they happen: w_0, window 1's rounds, w_1, ..."""
         if not (session := self._session).active:
             return

@@ -1,31 +1,20 @@
-"""`fit`: put the parts of a run together, run it, and write its folder."""
+"""`fit`: claim a run's folder, start its ranks, and run it to the end."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import logging
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cfl.commands.keys import FitConfig
 from cfl.config.plugins import Plugin
-from cfl.defences.regularizer import Regularizer
-from cfl.defences.replay import ReplayStrategy
-from cfl.defences.strategies import NoReplay
-from cfl.errors import require
 from cfl.report.closing import closing_table
 from cfl.runs.folder import RunFolder, default_out_dir
-from cfl.runtime import rng
 from cfl.runtime.messages import show_messages
 from cfl.runtime.signals import StopRequest
-
-if TYPE_CHECKING:
-    from cfl.callbacks.base import Callback
-    from cfl.federated.loop import Simulation
-    from cfl.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +23,12 @@ def fit(config: FitConfig) -> Path:
     """Run `config`, or continue it, and return its folder. A finished run is left as it is."""
     config = with_paths_resolved(config)
     folder = RunFolder(config.out_dir or "")
-    data, defences = config.data.build(), _defences(config)
+    config = folder.as_begun(config)
+    data = config.data.build()
+    for plugin in filter(None, (config.replay, config.regularizer)):
+        plugin.build()  # so that a bad argument is reported before torch has loaded
     with StopRequest(deferring=False) as stop, ExitStack() as stack:
+        from cfl.commands.assembly import Assembly
         from cfl.runtime.modes import repeatable
         from cfl.runtime.ranks import Ranks
         from cfl.runtime.watchdog import launched
@@ -48,13 +41,13 @@ def fit(config: FitConfig) -> Path:
         else:
             show_messages(logging.ERROR)
         finished = ranks.broadcast(folder.finished)
-        run = _setup(config, data, defences, ranks, folder, stop)
+        run = Assembly(config, data, ranks, folder)
         if finished:
             log.info(
                 f"{folder.path} already holds this run, finished. To repeat it, choose another --out_dir."
             )
         else:
-            _complete(run)
+            run.complete(stop)
         if ranks.is_rank_zero and log.isEnabledFor(logging.INFO):
             print(f"\n{closing_table(folder)}\nRun folder: {folder.path}", flush=True)
         for warning in folder.summary()["warnings"] if ranks.is_rank_zero else ():
@@ -82,101 +75,3 @@ def _is_local(key: str, value: Any) -> bool:
     if key in ("name", "tokenizer"):  # or else a hub name
         return os.path.isdir(os.path.expanduser(value))
     return value != "synthetic" and not value.startswith("hf:") and "://" not in value
-
-
-def _defences(config: FitConfig) -> tuple[ReplayStrategy, Regularizer | None]:
-    replay, regularizer = config.replay.build(), config.regularizer.build() if config.regularizer else None
-    if config.federated.schedule == "continual":
-        return replay, regularizer
-    if regularizer or type(replay) is not NoReplay:
-        log.info(
-            "Under the static schedule each device holds all of its data: replay and regularizer are off."
-        )
-    return NoReplay(), None
-
-
-def _setup(
-    config: FitConfig,
-    data: Any,
-    defences: tuple[ReplayStrategy, Regularizer | None],
-    ranks: Ranks,
-    folder: RunFolder,
-    stop: StopRequest,
-) -> Simulation:
-    from cfl.callbacks.attribution import server_rate
-    from cfl.engines.base import LocalTraining
-    from cfl.engines.select import select_engine
-    from cfl.federated.loop import Simulation
-    from cfl.runtime.modes import seeded
-
-    settings, callbacks = config.federated, _callbacks(config, ranks)
-    replay, regularizer = defences
-    with seeded(rng.key(config.warmup_seed, "initial weights"), ranks.device):
-        model = copy.deepcopy(config.model.build())  # never train a caller's object
-        data.prepare(model)
-        if hasattr(model, "setup_data"):
-            model.setup_data(data)
-    require(
-        len(data.partition.train), "No window has training rows. Check --data.start and --data.window_length."
-    )
-    require(len(data.partition.test), "No window has test rows. Check --data.start and --data.test_length.")
-
-    dtype, autocast, loss_scale = ranks.precision()
-    model.to(ranks.device, dtype)
-    ranks.broadcast_module(model)
-    training = LocalTraining(settings.client_lr, settings.client_clip_norm, regularizer, autocast, loss_scale)
-    engine, reason = select_engine(
-        settings.engine,
-        model,
-        data,
-        training,
-        eval_batch_size=settings.eval_batch_size,
-        memory_budget_mb=settings.memory_budget_mb,
-    )
-    log.info(f"Engine: {engine.name} ({reason}).")
-    run = Simulation(config, engine, replay, callbacks, ranks, folder, stop)
-    if config.attribution.by_device:
-        server_rate(run.state.server.optimizer)
-    if ranks.is_rank_zero:
-        facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
-        folder.begin("fit", config, data.fingerprint, **facts)
-    return run
-
-
-def _callbacks(config: FitConfig, ranks: Ranks) -> list[Callback]:
-    from cfl.callbacks.progress import Progress
-
-    callbacks: list[Callback] = [Progress()] if ranks.is_rank_zero else []
-    if config.attribution.enabled or config.attribution.by_device:
-        from cfl.callbacks.attribution import FederatedAttribution
-
-        callbacks.append(FederatedAttribution(config.attribution))
-    callbacks += [plugin.build() for plugin in config.callbacks]
-    if ranks.is_rank_zero and config.wandb.mode != "disabled":
-        from cfl.callbacks.wandb_log import WandbLogger
-
-        callbacks.append(WandbLogger(config.wandb))
-    return callbacks
-
-
-def _complete(run: Simulation) -> None:
-    from cfl.federated.results import summarize, write_results
-    from cfl.federated.warmup import warm_up
-
-    config, ranks, error = run.config, run.ranks, None
-    try:
-        if not run.restore():
-            warmed = warm_up(run.model, run.data, config.warmup, config.warmup_seed, ranks.is_rank_zero)
-            run.weights.load(ranks.broadcast(warmed))
-        run.run()
-        run.summary = summarize(run)
-        if ranks.is_rank_zero:
-            write_results(run)
-        run.notify("on_fit_end")
-        if ranks.is_rank_zero:
-            run.folder.finish(run.summary)
-    except BaseException as caught:
-        error = caught
-        raise
-    finally:
-        run.notify("teardown", error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cfl.attribution.settings import AttributionConfig
 from cfl.config.plugins import Plugin, Slot, slot_field
-from cfl.defences.settings import REGULARIZER, REPLAY
+from cfl.defences.settings import DEFENCES, REGULARIZER, REPLAY
 from cfl.federated.settings import CheckpointConfig, FederatedConfig, WarmupConfig
 from cfl.report.settings import WandbConfig
 from cfl.runtime.settings import FabricConfig
@@ -33,6 +33,7 @@ class FitConfig:
         model: MaskedLM, CNN, or the class path of a LightningModule.
         replay: NoReplay, NaiveUniform, ApproximateUniform, FixedProportion, Unbounded, or a class path.
         regularizer: null, ModelRegularizer, or a class path.
+        defences: A list of classes with their arguments. They combine with replay and regularizer.
         callbacks: A list of class paths.
     """
 
@@ -44,6 +45,7 @@ class FitConfig:
     federated: FederatedConfig = field(default_factory=FederatedConfig)
     replay: Plugin = slot_field(REPLAY)  # noqa: RUF009
     regularizer: Plugin | None = slot_field(REGULARIZER)  # noqa: RUF009
+    defences: list[Plugin] = field(default_factory=list, metadata={"slot": DEFENCES, "many": True})
     callbacks: list[Plugin] = field(default_factory=list, metadata={"slot": CALLBACKS, "many": True})
     attribution: AttributionConfig = field(default_factory=AttributionConfig)
     fabric: FabricConfig = field(default_factory=FabricConfig)

@@ -9,7 +9,6 @@ import numpy as np
 
 from cfl.data.base import RowIndex
 from cfl.defences.replay import Holdings, ReplayStrategy, next_buffer
-from cfl.defences.strategies import NoReplay
 from cfl.runtime import rng
 
 
@@ -37,8 +36,6 @@ class Buffers:
 
         `context` is the `losses`, `data` and `model` that `Holdings` offers a strategy.
         """
-        if type(strategy) is NoReplay:
-            return self
         counts = train.counts()
         seen_before = counts[:, : window - 1].sum(1).tolist()
         kept, sizes = [self.rows[:0]], np.zeros(len(self.offsets), np.int64)

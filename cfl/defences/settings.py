@@ -20,3 +20,4 @@ REGULARIZER = Slot(
     "cfl.defences.regularizer.Regularizer",
     {"ModelRegularizer": "cfl.defences.regularizer.ModelRegularizer"},
 )
+DEFENCES = Slot("defences", None, "cfl.defences.base.Defence")

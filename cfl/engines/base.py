@@ -1,66 +1,47 @@
-"""The interface of an engine: the server's weights and device jobs in, the weighted delta sum out."""
+"""The interface of an engine: the server's weights and device jobs in, deltas and statistics out."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cfl.data.base import FederatedData
-from cfl.defences.regularizer import Regularizer
-from cfl.runtime.modes import evaluating, seeded
+from cfl.engines.jobs import CohortUpdate, DeviceJob
+from cfl.engines.penalties import Penalty
 from cfl.runtime.weights import Weights
-from cfl.tasks.losses import batch_loss
-
-
-@dataclass(frozen=True)
-class LocalStep:
-    """One local SGD step. Its masks and its dropout are pure functions of `rows` and `key`."""
-
-    rows: np.ndarray
-    key: int
-
-
-@dataclass(frozen=True)
-class DeviceJob:
-    """All that one device does in one round, every local epoch included."""
-
-    device: int
-    weight: float
-    examples: int
-    """Distinct rows trained on."""
-    steps: Sequence[LocalStep]
+from cfl.tasks.base import Task
 
 
 @dataclass(frozen=True)
 class LocalTraining:
-    """A device's optimiser: plain SGD on the batch's mean loss plus the regulariser's penalty."""
+    """A device's optimiser: plain SGD on the batch's mean loss plus any penalties."""
 
     lr: float
     clip_norm: float | None = None
-    """Bounds the norm of each step's whole gradient, the penalty's included, as `clip_grad_norm_` does."""
-    regularizer: Regularizer | None = None
+    """Bounds the norm of each step's whole gradient, as `clip_grad_norm_` does."""
     autocast: torch.dtype | None = None
     """The dtype of the matrix products under mixed precision. Weights and deltas keep the module's."""
     loss_scale: float = 1.0
-    """Above 1, every device starts every round at this scale. A step whose scaled gradient overflows is
-    tried again at half the scale, which that device then keeps."""
+    """Above 1, every device starts every round at this scale; Fabric's scaler would carry over between them.
+    A step whose scaled gradient overflows is tried again at half the scale, which that device then keeps."""
+    delta_clip_norm: float | None = None
+    """Bounds the norm of each device's whole delta."""
 
 
 @dataclass(frozen=True)
-class CohortUpdate:
-    """What a cohort did. The arrays have one entry per job, in the jobs' order."""
+class Evaluation:
+    """Each row's float64 loss sum, its count of terms, and the sums of the task's further scores."""
 
-    delta: Tensor
-    """Σ weight · (device's weights − server's), flat as `Weights` lays it out."""
-    total_weight: float
-    loss_sums: np.ndarray
-    """Training loss over all steps, without the penalty. Not finite if the device's loss or gradient wasn't."""
+    sums: np.ndarray
     counts: np.ndarray
+    scores: dict[str, np.ndarray] = field(default_factory=dict)
+    terms: np.ndarray | None = None
+    """Every term of the sums, row by row, where the task can tell them apart."""
 
 
 @dataclass(frozen=True)
@@ -73,73 +54,42 @@ class Work:
 
 
 class Engine(ABC):
-    """Trains and evaluates `module` at the weights that it holds at the call, and never changes them."""
+    """Trains and evaluates `task` at the weights that it holds at the call, and never changes them."""
 
     name: str
 
     def __init__(
-        self, module: nn.Module, data: FederatedData, training: LocalTraining, eval_batch_size: int = 256
+        self, task: Task, data: FederatedData, training: LocalTraining, eval_batch_size: int = 256
     ) -> None:
-        self.module = module
+        self.task = task
         self.data = data
         self.training = training
         self.eval_batch_size = eval_batch_size
-        self.weights = Weights(module)
+        self.weights = Weights(task.network())
 
     @abstractmethod
-    def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
-        """Run every job from the server's weights. Without a flat `anchor` the regulariser is off."""
+    def train(self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()) -> CohortUpdate:
+        """Run every job from the server's weights."""
 
     @abstractmethod
-    def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
-        """Run the jobs as `train` does. Return direction · weight · delta, as float64 [job, direction]."""
+    def deltas(
+        self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()
+    ) -> Iterator[tuple[list[int], CohortUpdate]]:
+        """Run the jobs as `train` does, a few at a time: their positions, and their update with its `deltas`."""
+
+    @abstractmethod
+    def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
+        """With no dropout and no mixed precision. The masks are the test masks, or those of `key`."""
+
+    @abstractmethod
+    def gradient(
+        self, rows: np.ndarray, key: int | None = None, *, training: bool = False
+    ) -> tuple[Evaluation, Tensor]:
+        """The losses of `evaluate`, and the flat gradient of Σ sums / Σ counts. Buffers get zeros.
+
+        In `training` the rows form one batch with dropout, and BatchNorm's statistics move.
+        """
 
     def work(self, jobs: Sequence[DeviceJob]) -> Work:
         """An estimate from shapes alone, so that every rank reaches the same one."""
         return Work([self.data.work(np.concatenate([step.rows for step in job.steps])) for job in jobs])
-
-    def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's float64 loss sum and its count: test masks, no dropout, no mixed precision."""
-        with torch.no_grad(), evaluating(self.module):
-            return self._losses(rows, None, None)
-
-    def gradient(self, rows: np.ndarray, key: int | None = None) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """What `evaluate` returns, and the flat gradient of Σ sums / Σ counts. Buffers get zeros.
-
-        With a `key` this is a central training step's gradient: the rows form one batch, with training masks
-        and dropout, and BatchNorm's statistics move.
-        """
-        gradient = self.weights.zeros()
-        with torch.enable_grad(), evaluating(self.module), seeded(key or 0, gradient.device):
-            self.module.train(key is not None)
-            sums, counts = self._losses(rows, key, gradient)
-        return sums, counts, gradient.div_(max(int(counts.sum()), 1))
-
-    def _losses(
-        self, rows: np.ndarray, key: int | None, gradient: Tensor | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        sums, counts = np.zeros(len(rows)), np.zeros(len(rows), np.int64)
-        parameters = self.weights.parameters
-        for start, batch_sums, batch_counts in self._batches(rows, key):
-            part = slice(start, start + len(batch_sums))
-            sums[part] = batch_sums.detach().double().cpu().numpy()
-            counts[part] = batch_counts.cpu().numpy()
-            if gradient is not None:
-                views = self.weights.views(gradient)
-                grads = torch.autograd.grad(batch_sums.sum(), list(parameters.values()), allow_unused=True)
-                for name, grad in zip(parameters, grads, strict=True):
-                    if grad is not None:
-                        views[name] += grad
-        return sums, counts
-
-    def _batches(self, rows: np.ndarray, key: int | None) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Losses by batch. In evaluation, a module that gives one loss per batch sees one example at a time."""
-        size, start = self.eval_batch_size if key is None else len(rows), 0
-        while start < len(rows):
-            part = rows[start : start + size]
-            sums, counts = batch_loss(self.module, self.data, part, key)
-            if key is None and len(sums) != len(part) and size > 1:
-                size = 1
-                continue
-            yield start, sums, counts
-            start += size

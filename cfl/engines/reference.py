@@ -1,77 +1,87 @@
-"""The plain loop: one device at a time, on a copy of the model. It takes any module and regulariser."""
+"""The plain loop: one device at a time, on a copy of the model. It takes any task and penalty."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cfl.engines.base import CohortUpdate, DeviceJob, Engine, LocalStep
-from cfl.runtime.modes import seeded
+from cfl.engines.base import Engine, Evaluation
+from cfl.engines.jobs import CohortUpdate, DeviceJob, LocalStep
+from cfl.engines.penalties import NormPull, Penalty
+from cfl.runtime.modes import evaluating, seeded
 from cfl.runtime.weights import Weights, norm
-from cfl.tasks.losses import batch_loss
+from cfl.tasks.base import Batch, Measures, Task, wrong_loss
 
 
 class ReferenceEngine(Engine):
     name = "reference"
 
     @cached_property
-    def client(self) -> nn.Module:
+    def client(self) -> Task:
         """The model that each device trains in turn."""
-        return copy.deepcopy(self.module).train()
+        return copy.deepcopy(self.task)
 
-    def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
-        total = self.weights.zeros()
-        loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
-        for i, (delta, loss_sum, count) in enumerate(self._client_deltas(jobs, anchor)):
+    @cached_property
+    def client_weights(self) -> Weights:
+        return Weights(self.client.network())
+
+    def train(self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()) -> CohortUpdate:
+        total, results = self.weights.zeros(), np.zeros((3, len(jobs)))
+        for i, (delta, *result) in enumerate(self._client_deltas(jobs, penalties)):
             total.add_(delta, alpha=jobs[i].weight)
-            loss_sums[i], counts[i] = loss_sum, count
-        return CohortUpdate(total, sum(job.weight for job in jobs), loss_sums, counts)
+            results[:, i] = result
+        return self._update(total, jobs, results)
 
-    def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
-        products = np.zeros((len(jobs), len(directions)))
-        for i, (delta, _, _) in enumerate(self._client_deltas(jobs, anchor)):
-            dots = torch.stack([(direction * delta).sum(dtype=torch.float64) for direction in directions])
-            products[i] = jobs[i].weight * dots.cpu().numpy()
-        return products
+    def deltas(
+        self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()
+    ) -> Iterator[tuple[list[int], CohortUpdate]]:
+        for i, (delta, *result) in enumerate(self._client_deltas(jobs, penalties)):
+            yield [i], self._update(delta * jobs[i].weight, [jobs[i]], np.array([result]).T, delta[None])
+
+    def _update(
+        self, total: Tensor, jobs: Sequence[DeviceJob], results: np.ndarray, deltas: Tensor | None = None
+    ) -> CohortUpdate:
+        weight, norms = sum(job.weight for job in jobs), results[2] if self.training.delta_clip_norm else None
+        return CohortUpdate(total, weight, results[0], results[1].astype(np.int64), norms, deltas)
 
     def _client_deltas(
-        self, jobs: Sequence[DeviceJob], anchor: Tensor | None
-    ) -> Iterator[tuple[Tensor, float, int]]:
-        """Each device's delta, loss sum and count."""
-        server, client = self.weights.flat(), Weights(self.client)
-        anchors = None if anchor is None else client.views(anchor)
+        self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty]
+    ) -> Iterator[tuple[Tensor, float, int, float]]:
+        """Each device's delta, loss sum and count, and the delta's norm if it is clipped."""
+        server, bound = self.weights.flat(), self.training.delta_clip_norm
         for job in jobs:
-            client.load(server)
-            for mine, theirs in zip(self.client.buffers(), self.module.buffers(), strict=True):
+            self.client_weights.load(server)
+            for mine, theirs in zip(self.client.buffers(), self.task.buffers(), strict=True):
                 mine.copy_(theirs)
             loss_sum, count, scale = 0.0, 0, self.training.loss_scale
             for step in job.steps:
-                step_sum, step_count, scale = self._client_step(client.parameters, step, anchors, scale)
+                step_sum, step_count, scale = self._client_step(step, penalties, scale)
                 loss_sum, count = loss_sum + step_sum, count + step_count
-            yield client.flat().sub_(server), loss_sum, count
+            delta = self.client_weights.flat().sub_(server)
+            size = float(norm(delta.split(4096 << 8))) if bound else 0.0
+            yield delta.mul_(bound / size) if bound and size > bound else delta, loss_sum, count, size
 
     def _client_step(
-        self, parameters: dict[str, Tensor], step: LocalStep, anchors: dict[str, Tensor] | None, scale: float
+        self, step: LocalStep, penalties: Sequence[Penalty], scale: float
     ) -> tuple[float, int, float]:
         """Take one SGD step. Return its loss sum and count, and the device's loss scale after it."""
-        training, tensors = self.training, list(parameters.values())
-        device = tensors[0].device
+        training, tensors = self.training, list(self.client_weights.parameters.values())
+        device, batch = tensors[0].device, self.client.batch_on_device(self.data, step.rows, step.key)
         while True:
             with (
                 seeded(step.key, device),
                 torch.autocast(device.type, training.autocast, enabled=training.autocast is not None),
             ):
-                sums, counts = batch_loss(self.client, self.data, step.rows, step.key)
-            loss = sums.sum() / counts.sum()
-            if training.regularizer is not None and anchors is not None:
-                loss = loss + training.regularizer.penalty(parameters, anchors)
-            grads = torch.autograd.grad(loss * scale, tensors, materialize_grads=True)
+                sums, counts = self.client.checked_loss(batch)
+                loss = sums.sum() / counts.sum() + sum(self._value(each, batch) for each in penalties)
+            grads = _gradients(loss * scale, tensors)
             size = float(norm(grads)) / scale
             if math.isfinite(size) or scale <= 1:
                 break
@@ -81,3 +91,66 @@ class ReferenceEngine(Engine):
         with torch.no_grad():
             torch._foreach_add_(tensors, grads, alpha=-training.lr * clip / scale)
         return float(sums.detach().sum()) if math.isfinite(size) else math.nan, int(counts.sum()), scale
+
+    def _value(self, penalty: Penalty, batch: Batch) -> Tensor | float:
+        parameters = self.client_weights.parameters
+        if isinstance(penalty, NormPull):
+            centres = self.weights.views(penalty.centre)
+            return penalty.strength * norm(value - centres[name] for name, value in parameters.items())
+        return penalty(self.client.network(), parameters, batch)
+
+    def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
+        with torch.no_grad(), evaluating(self.task):
+            return _joined(list(self._measured(rows, key, scored=True)))
+
+    def gradient(
+        self, rows: np.ndarray, key: int | None = None, *, training: bool = False
+    ) -> tuple[Evaluation, Tensor]:
+        gradient, parts, tensors = self.weights.zeros(), [], list(self.weights.parameters.values())
+        views = list(self.weights.views(gradient).values())[: len(tensors)]
+        with (
+            torch.enable_grad(),
+            seeded(key or 0, gradient.device),
+            nullcontext() if training else evaluating(self.task),
+        ):
+            for part in self._measured(rows, key, whole=training):
+                torch._foreach_add_(views, _gradients(part.sums.sum(), tensors))
+                parts.append(Measures(part.sums.detach(), part.counts))
+        evaluation = _joined(parts)
+        return evaluation, gradient.div_(max(int(evaluation.counts.sum()), 1))
+
+    def _measured(
+        self, rows: np.ndarray, key: int | None, scored: bool = False, whole: bool = False
+    ) -> Iterator[Measures]:
+        """By batch. Unless `whole`, a task that gives one loss for a batch sees one example at a time."""
+        size, start = len(rows) if whole else self.eval_batch_size, 0
+        while start < len(rows):
+            part = rows[start : start + size]
+            batch = self.task.batch_on_device(self.data, part, key)
+            measures = self.task.measure(batch) if scored else Measures(*self.task.checked_loss(batch))
+            if len(measures.sums) not in (1, len(part)):
+                raise wrong_loss(type(self.task.network()).__name__)
+            if whole or len(measures.sums) == len(part):
+                yield measures
+                start += size
+            else:
+                size = 1
+
+
+def _gradients(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """Dense, and by `backward`, which reentrant checkpointing needs. `.grad` is left empty."""
+    loss.backward()
+    grads = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in tensors]
+    for each in tensors:
+        each.grad = None
+    return grads
+
+
+def _joined(parts: Sequence[Measures]) -> Evaluation:
+    def join(tensors: list[Tensor]) -> np.ndarray:
+        return torch.cat(tensors).double().cpu().numpy() if tensors else np.zeros(0)
+
+    sums, counts = join([part.sums for part in parts]), join([part.counts for part in parts])
+    scores = {name: join([part.scores[name] for part in parts]) for part in parts[:1] for name in part.scores}
+    terms = [part.terms for part in parts if part.terms is not None]
+    return Evaluation(sums, counts.astype(np.int64), scores, join(terms) if terms else None)

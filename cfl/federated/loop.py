@@ -4,199 +4,170 @@ Federated Learning": in each window, several rounds; in each round, a cohort who
 
 from __future__ import annotations
 
-import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from cfl.callbacks.base import Callback, Round
-from cfl.commands.keys import FitConfig
-from cfl.defences.buffers import Buffers
-from cfl.defences.replay import ReplayStrategy
-from cfl.engines.base import CohortUpdate, DeviceJob, Engine
+from cfl.defences.base import Defence, Federation
+from cfl.engines.base import Engine
+from cfl.engines.jobs import CohortUpdate, DeviceJob, Round
+from cfl.engines.penalties import Penalty
 from cfl.errors import CflError, require
-from cfl.federated.cohort import Cohorts, share_out
-from cfl.federated.server import Server
-from cfl.federated.state import Losses, State
+from cfl.federated.cohorts import Cohorts, kept_by
+from cfl.federated.evaluation import Losses
+from cfl.federated.sampling import Sampler
+from cfl.federated.saving import Saver
+from cfl.federated.settings import FederatedConfig
+from cfl.federated.state import Parts, State
+from cfl.federated.training import my_positions, train_cohort
 from cfl.metrics.fgt import ratio
-from cfl.runs.checkpoint import Checkpoints
-from cfl.runs.folder import RunFolder
 from cfl.runtime import rng
-from cfl.runtime.modes import evaluating, seeded
+from cfl.runtime.modes import seeded
 from cfl.runtime.ranks import Ranks
-from cfl.runtime.signals import StopRequest, stopped
+from cfl.runtime.stateful import overrides
 from cfl.runtime.weights import norm
 
-log = logging.getLogger(__name__)
-
 LOWER_THE_RATES = "Lower --federated.client_lr or the server's rate, or set --federated.client_clip_norm."
+Notify = Callable[..., None]
+"""Tells the callbacks: the name of a hook, then its arguments."""
 
 
 class Simulation:
-    """One run. Callbacks read its `config`, `data`, `model`, `weights`, `engine`, `state`, `ranks` and `folder`."""
-
     def __init__(
-        self,
-        config: FitConfig,
-        engine: Engine,
-        replay: ReplayStrategy,
-        callbacks: list[Callback],
-        ranks: Ranks,
-        folder: RunFolder,
-        stop: StopRequest,
+        self, settings: FederatedConfig, seed: int, engine: Engine, parts: Parts, ranks: Ranks
     ) -> None:
-        self.config, self.engine, self.replay, self.ranks, self.folder = config, engine, replay, ranks, folder
-        self.model, self.data, self.weights = engine.module, engine.data, engine.weights
-        partition = self.data.partition
+        self.settings, self.seed, self.engine, self.parts, self.ranks = settings, seed, engine, parts, ranks
+        self.weights, self.partition = engine.weights, engine.data.partition
         self.state = State(
-            Server(self.weights, config.federated.server_optimizer),
-            callbacks,
-            Buffers.empty(len(partition.device_ids)),
-            Losses(partition.test),
-            Losses(partition.validation),
+            self.weights, parts, Losses(self.partition.test), Losses(self.partition.validation)
         )
-        self.summary: dict[str, Any] = {}
-        self._stop, self._checkpoints = stop, Checkpoints(folder.path)
-        self._clock = self._saved_at = time.monotonic()
+        parts.server.setup(self.weights)
+        for defence in parts.defences:
+            defence.federation = Federation(
+                engine.data, engine.task.network(), self.weights, seed, engine, self._sum_over_cohort
+            )
 
-    def run(self) -> None:
-        state, train, settings = self.state, self.data.partition.train, self.config.federated
-        self._clock = self._saved_at = time.monotonic()
+    def run(self, notify: Notify, saver: Saver) -> None:
+        state, per_window = self.state, self.settings.rounds_per_window
         if not state.losses.sums:
             self._evaluate()
-        self._stop.deferring = True
-        self.notify("on_fit_start")
-        for window in range(state.window, train.windows + 1):
-            cohorts = Cohorts(settings, self.config.seed, train, state.buffers, window)
-            if len(state.rounds) == (window - 1) * settings.rounds_per_window:
-                self.notify("on_window_start", window)
-            while len(state.rounds) < window * settings.rounds_per_window:
-                self._round(cohorts, len(state.rounds) + 1)
+        saver.start()
+        notify("on_fit_start")
+        for window in range(state.window, self.partition.windows + 1):
+            if len(state.rounds) == (window - 1) * per_window:
+                self._tell_defences("on_window_start", window)
+                notify("on_window_start", window)
+            cohorts = self._cohorts(window, self.parts.defences)
+            while len(state.rounds) < window * per_window:
+                self._round(cohorts, len(state.rounds) + 1, notify)
+                saver.after_round()
+            self._tell_defences("on_window_end", window)
             self._evaluate()
-            self.notify("on_window_end", window)
-            self._end_window(window)
-        self._tick()
+            notify("on_window_end", window)
+            state.origins.append(cohorts.kept.origins(self.partition.train))
+            state.window = window + 1
+        saver.count_time()
 
-    def _round(self, cohorts: Cohorts, index: int) -> None:
-        started = time.perf_counter()
-        jobs = cohorts.sample(index)
-        self.notify("on_round_start", jobs)
-        before = self.weights.flat()
-        update, signal_number, save = self._train(jobs)
-        self._check_finite(jobs, update, index)
-        mean_delta = update.delta.div_(update.total_weight or 1.0)
-        if jobs:
-            self.state.server.step(mean_delta)
-        after = self.weights.flat()
+    def _round(self, cohorts: Cohorts, index: int, notify: Notify) -> None:
+        parts, started = self.parts, time.perf_counter()
+        # 1. Sample
+        jobs = cohorts.sample(parts.sampler, index)
+        notify("on_round_start", jobs)
+        # 2. Train
+        before, penalties = self.weights.flat(), self._penalties()
+        cohort = train_cohort(self.engine, self.ranks, jobs, penalties, parts.aggregator.needs_deltas)
+        record = self._checked_record(jobs, cohort, index) | parts.aggregator.record(cohort)
+        # 3. Aggregate
+        update = parts.aggregator.combine(cohort, rng.generator(self.seed, "aggregate", index))
+        # 4. Step
+        with torch.no_grad(), seeded(rng.key(self.seed, "server", index), before.device):
+            parts.server.step(self.weights, update)
+        update = self.weights.zeros() if update is None else update
+        done = Round(cohorts.window, index, jobs, before, self.weights.flat(), update, penalties, record)
+        if self._tell_defences("on_round_end", done):
+            done = replace(done, after=self.weights.flat())
+        # 5. Observe
         require(
-            math.isfinite(after.sum()),
-            f"The weights are not finite after round {index}, in window {self.state.window}. {LOWER_THE_RATES}",
+            math.isfinite(done.after.sum()),
+            f"The weights are not finite after round {index}, in window {done.window}. {LOWER_THE_RATES}",
         )
-        record = {
+        record |= {
+            "update_norm": float(norm(update.split(1 << 20))),
+            "seconds": time.perf_counter() - started,
+        }
+        self.state.rounds.append(dict(record))
+        notify("on_round_end", done)
+
+    def served(self, weights: Tensor) -> Tensor:
+        """The model that is evaluated and saved while the server holds `weights`."""
+        for defence in self.parts.defences:
+            weights = defence.served(weights)
+        return weights
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Give the model its served weights for a while."""
+        trained = self.weights.flat()
+        self.weights.load(self.served(trained.clone()))
+        try:
+            yield
+        finally:
+            self.weights.load(trained)
+
+    def _evaluate(self) -> None:
+        with self.serving():
+            for losses in (self.state.losses, self.state.validation):
+                losses.add_checkpoint(self.engine, self.ranks)
+                require(
+                    np.isfinite(losses.sums[-1]).all(),
+                    f"The test loss is not finite at checkpoint {len(losses.sums) - 1}. {LOWER_THE_RATES}",
+                )
+
+    def _cohorts(self, window: int, defences: Sequence[Defence]) -> Cohorts:
+        kept = kept_by(defences, self.partition, window)
+        return Cohorts(self.settings, self.seed, self.partition, kept, window, self.parts.aggregator.weight)
+
+    def _penalties(self) -> list[Penalty]:
+        declared = [penalty for each in self.parts.defences for penalty in each.declared_penalties()]
+        return declared + [
+            each.penalty for each in self.parts.defences if overrides(each, Defence, "penalty")
+        ]
+
+    def _tell_defences(self, hook: str, argument: Any) -> bool:
+        """Return whether any has that hook."""
+        listeners = [each for each in self.parts.defences if overrides(each, Defence, hook)]
+        for defence in listeners:
+            with seeded(rng.key(self.seed, hook, len(self.state.rounds)), self.weights.device):
+                getattr(defence, hook)(argument)
+        return bool(listeners)
+
+    def _sum_over_cohort(self, window: int, measure: Callable[[DeviceJob], Tensor]) -> Tensor:
+        jobs, total = self._cohorts(window, ()).sample(Sampler(), 0), self.weights.zeros()
+        for position in my_positions(self.engine, self.ranks, jobs):
+            total += measure(jobs[position])
+        return self.ranks.sum(total)
+
+    def _checked_record(self, jobs: Sequence[DeviceJob], cohort: CohortUpdate, index: int) -> dict[str, Any]:
+        for position in np.flatnonzero(~np.isfinite(cohort.loss_sums)).tolist():
+            raise CflError(
+                f"The loss or its gradient is not finite in window {self.state.window}, round {index}, "
+                f"on device {self.partition.device_ids[jobs[position].device]!r}. {LOWER_THE_RATES}"
+            )
+        return {
             "window": self.state.window,
             "round": index,
             "cohort_size": len(jobs),
             "examples": sum(job.examples for job in jobs),
-            "train_loss": float(ratio(update.loss_sums.sum(), update.counts.sum())),
-            "train_count": int(update.counts.sum()),
-            "update_norm": float(norm(mean_delta.split(1 << 20))),
-            "largest_weight": max((job.weight / update.total_weight for job in jobs), default=math.nan),
-            "seconds": time.perf_counter() - started,
+            "train_loss": float(ratio(cohort.loss_sums.sum(), cohort.counts.sum())),
+            "train_count": int(cohort.counts.sum()),
+            "largest_weight": max(
+                (job.weight / (cohort.total_weight or 1) for job in jobs), default=math.nan
+            ),
         }
-        self.state.rounds.append(record)
-        self.notify("on_round_end", Round(self.state.window, index, jobs, before, after, record))
-        if save or signal_number:
-            self._save()
-        if signal_number:
-            raise stopped(signal_number, f"after round {index}, which is saved in {self.folder.path}")
-
-    def _train(self, jobs: Sequence[DeviceJob]) -> tuple[CohortUpdate, int, bool]:
-        """The whole cohort's update, and what all ranks agree to do next: stop on a signal, or save."""
-        ranks, mine = self.ranks, self.my_positions(jobs)
-        update = self.engine.train([jobs[i] for i in mine], self.state.anchor)
-        due = time.monotonic() - self._saved_at >= self.config.checkpoint.every_seconds
-        if ranks.size == 1:
-            return update, self._stop.signal_number, due
-
-        # One reduction carries it all: each job and each rank has its own slots behind the delta.
-        slots = np.zeros((2, len(jobs) + ranks.size))
-        slots[:, mine] = update.loss_sums, update.counts
-        slots[:, len(jobs) + ranks.index] = self._stop.signal_number, due and ranks.is_rank_zero
-        packed = ranks.sum(torch.cat([update.delta, torch.from_numpy(slots).to(update.delta).view(-1)]))
-        slots = packed[-slots.size :].view(2, -1).double().cpu().numpy()
-        (loss_sums, counts), (signals, votes) = np.split(slots, [len(jobs)], axis=1)
-        whole = CohortUpdate(packed[: -slots.size], sum(job.weight for job in jobs), loss_sums, counts)
-        return whole, int(signals.max()), bool(votes.any())
-
-    def _check_finite(self, jobs: Sequence[DeviceJob], update: CohortUpdate, index: int) -> None:
-        for position in np.flatnonzero(~np.isfinite(update.loss_sums)).tolist():
-            raise CflError(
-                f"The loss or its gradient is not finite in window {self.state.window}, round {index}, "
-                f"on device {self.data.partition.device_ids[jobs[position].device]!r}. {LOWER_THE_RATES}"
-            )
-
-    def _evaluate(self) -> None:
-        """Every window's held-out examples, future windows' too, at the current weights."""
-        for losses in (self.state.losses, self.state.validation):
-            sums, losses.counts = self.evaluate(losses.index.rows)
-            require(
-                np.isfinite(sums).all(),
-                f"The test loss is not finite at checkpoint {len(losses.sums)}. {LOWER_THE_RATES}",
-            )
-            losses.sums.append(sums)
-
-    def _end_window(self, window: int) -> None:
-        state, train = self.state, self.data.partition.train
-        state.origins.append(state.buffers.origins(train))
-        state.window = window + 1
-        if window == train.windows:
-            return
-        if self.engine.training.regularizer is not None:
-            state.anchor = self.weights.flat()
-        with seeded(rng.key(self.config.seed, "replay", window), self.ranks.device), evaluating(self.model):
-            context = {"data": self.data, "model": self.model, "losses": self._row_losses}
-            state.buffers = state.buffers.after(window, train, self.replay, self.config.seed, **context)
-
-    def _row_losses(self, rows: np.ndarray) -> np.ndarray:
-        return ratio(*self.engine.evaluate(np.asarray(rows, np.int64)))
-
-    def _save(self) -> None:
-        self._tick()
-        if self.ranks.is_rank_zero:
-            self._checkpoints.save(len(self.state.rounds), self.state.state_dict())
-        self._saved_at = time.monotonic()
-
-    def _tick(self) -> None:
-        self.state.seconds += time.monotonic() - self._clock
-        self._clock = time.monotonic()
-
-    def restore(self) -> bool:
-        """Continue from the latest checkpoint, if there is one."""
-        saved = self._checkpoints.load()
-        if saved is not None:
-            self.state.load_state_dict(saved, self.ranks.device)
-            log.info(f"Continuing after round {len(self.state.rounds)}.")
-        require(
-            self.ranks.broadcast(len(self.state.rounds)) == len(self.state.rounds),
-            f"The ranks see different checkpoints in {self.folder.path}. Put --out_dir where all nodes can read it.",
-        )
-        return saved is not None
-
-    def my_positions(self, jobs: Sequence[DeviceJob]) -> list[int]:
-        """Which of a cohort's jobs this rank runs."""
-        if self.ranks.size == 1:
-            return list(range(len(jobs)))
-        return share_out(jobs, self.engine.work(jobs), self.ranks.size)[self.ranks.index]
-
-    def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's loss sum and count at the current weights. Every rank must call this together."""
-        sums, counts = self.engine.evaluate(self.ranks.share(rows))
-        return self.ranks.gather(sums, len(rows)), self.ranks.gather(counts, len(rows))
-
-    def notify(self, hook: str, *arguments: Any) -> None:
-        for callback in self.state.callbacks:
-            getattr(callback, hook)(self, *arguments)

@@ -7,19 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cfl.federated.evaluation import Losses
 from cfl.federated.loop import Simulation
-from cfl.federated.state import Losses
 from cfl.metrics.fgt import best_checkpoint, paired_error
 from cfl.metrics.stability import instability
 from cfl.metrics.torch_metrics import Forgetting, Perplexity
-from cfl.runs.checkpoint import save_tensors
-from cfl.runtime import files
-from cfl.tasks.masked_lm import MaskedLM
+from cfl.runs.folder import RunFolder
 
 
 def summarize(run: Simulation) -> dict[str, Any]:
     """The content of summary.json."""
-    state, partition = run.state, run.data.partition
+    state, partition = run.state, run.partition
     losses, windows = state.losses, range(1, partition.windows + 1)
     sums, counts = losses.totals()
     forgetting, perplexity = Forgetting(partition.windows), Perplexity()
@@ -49,13 +47,14 @@ def summarize(run: Simulation) -> dict[str, Any]:
         "best_checkpoint_by_window": best,
         "final_loss": float(pooled[-1]),
         "final_loss_by_window": matrix[-1].tolist(),
+        **{f"{name}_by_window": losses.matrix(name)[-1].tolist() for name in losses.scores},
         "perplexity": float(perplexity.compute()),
         "validation_loss": float(state.validation.pooled()[-1]),
         "devices": len(partition.device_ids),
         "train_examples": len(partition.train),
         "test_examples": len(partition.test),
         "test_examples_by_window": partition.test.counts().sum(0).tolist(),
-        "examples_trained": sum(row["examples"] for row in state.rounds) * run.config.federated.local_epochs,
+        "examples_trained": sum(row["examples"] for row in state.rounds) * run.settings.local_epochs,
         "stored_examples": int(np.sum(state.origins, axis=1).max()),
         "engine": run.engine.name,
         "seconds": state.seconds,
@@ -64,32 +63,28 @@ def summarize(run: Simulation) -> dict[str, Any]:
     }
 
 
-def write_results(run: Simulation) -> None:
+def write_results(run: Simulation, folder: RunFolder) -> None:
     """The tables and the final model."""
-    state, folder = run.state, run.folder
+    state = run.state
     folder.write_table("losses", _loss_table(state.losses))
     if len(state.validation.index):
         folder.write_table("validation_losses", _loss_table(state.validation))
-    folder.write_table("device_losses", _device_table(state.losses, run.data.partition.device_ids))
+    folder.write_table("device_losses", _device_table(state.losses, run.partition.device_ids))
     folder.write_table("rounds", pd.DataFrame(state.rounds))
     window, origin = np.nonzero(state.origins)
     examples = np.array(state.origins)[window, origin]
     folder.write_table(
         "buffers", pd.DataFrame({"window": window + 1, "origin": origin + 1, "examples": examples})
     )
-    if isinstance(run.model, MaskedLM):
-        with files.atomic(folder.path / "model") as path:
-            run.model.export(path)
-    else:
-        tensors = {
-            name: tensor.detach().cpu().contiguous().clone()
-            for name, tensor in run.model.state_dict().items()
-        }
-        save_tensors(folder.path / "model.safetensors", tensors)
+    for name in state.losses.scores:
+        table = _loss_table(state.losses, name).rename(columns={"loss_sum": "score_sum"})
+        folder.write_table(f"score_{name}", table)
+    with run.serving():
+        run.engine.task.save_model(folder.path, run.engine.data)
 
 
-def _loss_table(losses: Losses) -> pd.DataFrame:
-    sums, counts = losses.totals()
+def _loss_table(losses: Losses, score: str | None = None) -> pd.DataFrame:
+    sums, counts = losses.totals(score)
     checkpoint, column = np.indices(sums.shape).reshape(2, -1)
     loss_sum = np.where(counts > 0, sums, np.nan).ravel()
     return pd.DataFrame(

@@ -15,6 +15,9 @@ SERVER_OPTIMIZER = Slot(
     {name: f"torch.optim.{name}" for name in ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop")},
     {"SGD": "cfl.federated.settings.ServerSGDOptions"},
 )
+SAMPLER = Slot("federated.sampler", None, "cfl.federated.sampling.Sampler")
+AGGREGATOR = Slot("federated.aggregator", None, "cfl.federated.aggregation.Aggregator")
+SERVER_RULE = Slot("federated.server_rule", None, "cfl.federated.server.ServerRule")
 
 
 @dataclass
@@ -75,6 +78,9 @@ class FederatedConfig:
         weighting: Weight each device by the examples it trained on, or all alike.
         include_idle_devices: Also sample devices that hold only a replay buffer.
         server_optimizer: A torch optimiser, fed minus the mean delta. SGD at rate 1 is plain FedAvg.
+        sampler: The class path of a cfl.Sampler; null draws uniformly.
+        aggregator: The class path of a cfl.Aggregator, in place of the mean by `weighting`.
+        server_rule: The class path of a cfl.ServerRule, in place of server_optimizer.
         engine: auto picks fast wherever it applies, and reference elsewhere.
         schedule: static is the baseline in which each device holds all of its windows at once.
         memory_budget_mb: What the fast engine may use to train devices together; null finds a budget.
@@ -91,6 +97,9 @@ class FederatedConfig:
     weighting: Literal["examples", "uniform"] = "examples"
     include_idle_devices: bool = False
     server_optimizer: Plugin = slot_field(SERVER_OPTIMIZER, lr=1.0)  # noqa: RUF009
+    sampler: Plugin | None = slot_field(SAMPLER)  # noqa: RUF009
+    aggregator: Plugin | None = slot_field(AGGREGATOR)  # noqa: RUF009
+    server_rule: Plugin | None = slot_field(SERVER_RULE)  # noqa: RUF009
     engine: Literal["auto", "fast", "reference"] = "auto"
     schedule: Literal["continual", "static"] = "continual"
     memory_budget_mb: int | None = None

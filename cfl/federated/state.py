@@ -2,92 +2,89 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from cfl.callbacks.base import Callback
-from cfl.data.base import RowIndex
-from cfl.defences.buffers import Buffers
-from cfl.federated.server import Server
-from cfl.metrics.fgt import ratio
+from cfl.defences.base import Defence
+from cfl.federated.aggregation import Aggregator
+from cfl.federated.evaluation import Losses
+from cfl.federated.sampling import Sampler
+from cfl.federated.server import ServerRule
+from cfl.runtime.stateful import Stateful
+from cfl.runtime.weights import Weights
+
+POSITION = ("window", "rounds", "origins", "seconds")
 
 
-@dataclass
-class Losses:
-    """The loss sum of every held-out example at every checkpoint so far, in the order of `index.rows`."""
+@dataclass(frozen=True)
+class Parts:
+    """The choices that steer a run, one for each seam."""
 
-    index: RowIndex
-    sums: list[np.ndarray] = field(default_factory=list)
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-
-    def totals(self) -> tuple[np.ndarray, np.ndarray]:
-        """Loss sums and counts, as [checkpoint, window − 1]."""
-        column, size = self.index.labels()[1] - 1, self.index.windows
-        sums = np.array([np.bincount(column, sums, size) for sums in self.sums], float)
-        return sums, np.broadcast_to(np.bincount(column, self.counts, size).astype(np.int64), sums.shape)
-
-    def matrix(self) -> np.ndarray:
-        """Mean losses, as [checkpoint, window − 1]. A window with no examples is NaN."""
-        return ratio(*self.totals())
-
-    def pooled(self) -> np.ndarray:
-        """The mean loss over all windows' examples, by checkpoint."""
-        sums, counts = self.totals()
-        return ratio(sums.sum(1), counts.sum(1))
+    sampler: Sampler
+    defences: Sequence[Defence]
+    aggregator: Aggregator
+    server: ServerRule
 
 
 @dataclass
 class State:
     """Randomness is derived from the position, so there is no generator to save."""
 
-    server: Server
-    callbacks: list[Callback]
-    buffers: Buffers
+    weights: Weights
+    parts: Parts
     losses: Losses
     validation: Losses
+    callbacks: Sequence[Stateful] = ()
     window: int = 1
     rounds: list[dict[str, Any]] = field(default_factory=list)
     """One record for each round done."""
     origins: list[np.ndarray] = field(default_factory=list)
-    """For each window done: how many buffered rows came from each window."""
-    anchor: Tensor | None = None
-    """The previous window's final weights, when there is a regulariser."""
+    """For each window done: how many kept rows came from each window."""
     seconds: float = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "weights": self.server.weights.flat(),
-            "optimizer": self.server.optimizer.state_dict(),
-            "callbacks": dict(
-                zip(self._callback_names(), (c.state_dict() for c in self.callbacks), strict=True)
-            ),
-            "buffers": (self.buffers.rows, self.buffers.offsets),
-            "losses": (self.losses.sums, self.losses.counts),
-            "validation": (self.validation.sums, self.validation.counts),
-            "window": self.window,
-            "rounds": self.rounds,
-            "origins": self.origins,
-            "anchor": self.anchor,
-            "seconds": self.seconds,
-        }
+            "weights": self.weights.flat(),
+            "parts": {name: part.state_dict() for name, part in self._parts().items()},
+            "callbacks": {name: each.state_dict() for name, each in _by_class(self.callbacks).items()},
+        } | {name: getattr(self, name) for name in POSITION}
 
-    def load_state_dict(self, saved: dict[str, Any], device: Any) -> None:
-        self.server.weights.load(saved["weights"].to(device))
-        self.server.optimizer.load_state_dict(saved["optimizer"])
-        for name, callback in zip(self._callback_names(), self.callbacks, strict=True):
-            if name in saved["callbacks"]:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        device = self.weights.device
+        self.weights.load(saved["weights"].to(device))
+        parts = saved["parts"] if "parts" in saved else _parts_of_format_1(saved)
+        for name, part in self._parts().items():
+            part.load_state_dict(tree_map_only(Tensor, lambda tensor: tensor.to(device), parts[name]))
+        for name, callback in _by_class(self.callbacks).items():
+            if name in saved["callbacks"]:  # W&B's may come and go between attempts
                 callback.load_state_dict(saved["callbacks"][name])
-        self.buffers = Buffers(*saved["buffers"])
-        self.losses.sums, self.losses.counts = saved["losses"]
-        self.validation.sums, self.validation.counts = saved["validation"]
-        self.window, self.rounds, self.origins = saved["window"], saved["rounds"], saved["origins"]
-        self.anchor = None if saved["anchor"] is None else saved["anchor"].to(device)
-        self.seconds = saved["seconds"]
+        vars(self).update({name: saved[name] for name in POSITION})
 
-    def _callback_names(self) -> list[str]:
-        """By class, not position: W&B's callback may come and go between attempts."""
-        names = [type(callback).__name__ for callback in self.callbacks]
-        return [f"{name}.{names[:i].count(name)}" for i, name in enumerate(names)]
+    def _parts(self) -> dict[str, Stateful]:
+        single = {name: getattr(self.parts, name) for name in ("sampler", "aggregator", "server")}
+        return (
+            single | _by_class(self.parts.defences) | {"losses": self.losses, "validation": self.validation}
+        )
+
+
+def _by_class(parts: Sequence[Stateful]) -> dict[str, Stateful]:
+    names = [type(part).__name__ for part in parts]
+    return {f"{name}.{names[:i].count(name)}": parts[i] for i, name in enumerate(names)}
+
+
+def _parts_of_format_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "sampler": {},
+        "aggregator": {},
+        "server": {"optimizer": saved["optimizer"]},
+        "Replay.0": dict(zip(("rows", "offsets"), saved["buffers"], strict=True)),
+        **{f"{name}.0": {"anchor": saved["anchor"]} for name in ("NormRegularization", "Regularization")},
+        **{
+            name: dict(zip(("sums", "counts"), saved[name], strict=True)) for name in ("losses", "validation")
+        },
+    }

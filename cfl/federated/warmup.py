@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from cfl import __version__
@@ -22,14 +22,15 @@ from cfl.federated.settings import WarmupConfig
 from cfl.runs.checkpoint import DamagedCheckpoint, checksum, load_state, save_state
 from cfl.runtime import files, rng
 from cfl.runtime.weights import Weights
-from cfl.tasks.masked_lm import MaskedLM
+from cfl.tasks.base import Task
+from cfl.tasks.masked_lm import MaskedLM, default_rate
 
 log = logging.getLogger(__name__)
 
 
-def warm_up(module: nn.Module, data: FederatedData, config: WarmupConfig, seed: int, show: bool) -> Tensor:
+def warm_up(module: Task, data: FederatedData, config: WarmupConfig, seed: int, show: bool) -> Tensor:
     """The module's flat weights after warm-up. The module itself is not changed."""
-    rows, initial = data.partition.warmup, Weights(module).flat()
+    rows, initial = data.partition.warmup, Weights(module.network()).flat()
     if config.max_examples is not None:
         rows = rng.generator(seed, "warm-up rows").permutation(rows)[: config.max_examples]
     if not config.epochs * len(rows):
@@ -50,14 +51,8 @@ def warm_up(module: nn.Module, data: FederatedData, config: WarmupConfig, seed: 
         raise DamagedCheckpoint(f"{error} Delete {folder} and run again.") from error
 
 
-def default_rate(module: nn.Module) -> float:
-    """1.5e-3 up to width 128. It falls with the square of the width, to about 4e-5 for BERT-base."""
-    width = module.net.config.hidden_size if isinstance(module, MaskedLM) else 128
-    return 1.5e-3 * min(1.0, 128 / width) ** 2
-
-
 def _train(
-    module: nn.Module, data: FederatedData, rows: np.ndarray, config: WarmupConfig, seed: int, show: bool
+    module: Task, data: FederatedData, rows: np.ndarray, config: WarmupConfig, seed: int, show: bool
 ) -> Tensor:
     """AdamW, with gradients clipped to norm 1 and a rate that rises for a tenth of the steps, then falls."""
     engine, _ = select_engine(
@@ -75,7 +70,7 @@ def _train(
     log.info(f"Warming up on {len(rows):,} examples from before window 1: {steps:,} steps.")
     for step in tqdm(range(steps), "warm-up", leave=False, disable=None if show else True, unit="step"):
         batch = order[step * config.batch_size : (step + 1) * config.batch_size]
-        _, _, gradient = engine.gradient(batch, rng.key(seed, "warm-up step", step))
+        _, gradient = engine.gradient(batch, rng.key(seed, "warm-up step", step), training=True)
         norm = float(gradient.norm())
         require(math.isfinite(norm), f"The loss is not finite at warm-up step {step + 1}. Lower --warmup.lr.")
         views = engine.weights.views(gradient.div_(max(norm, 1.0)))

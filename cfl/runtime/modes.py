@@ -15,6 +15,19 @@ def repeatable() -> Any:
     return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
+def start_training(module: nn.Module) -> None:
+    """Turn training mode on, but as a Trainer does, leave in eval mode a layer that was put there.
+
+    A whole model in eval mode, as `from_pretrained` returns it, is no such layer unless it is frozen.
+    """
+    loaded = [part for part in module.modules() if part is module or hasattr(part, "from_pretrained")]
+    whole = [m for m in loaded if not m.training and any(each.requires_grad for each in m.parameters())]
+    held = {part for part in module.modules() if not part.training}.difference(*(m.modules() for m in whole))
+    module.train()
+    for part in held:
+        part.training = False
+
+
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Turn dropout off and freeze BatchNorm's statistics, then put every submodule's mode back."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import warnings
@@ -18,8 +17,6 @@ from torch import Tensor
 
 from cfl.errors import CflError
 from cfl.runtime.settings import FabricConfig
-
-log = logging.getLogger(__name__)
 
 
 class Ranks:
@@ -37,6 +34,7 @@ class Ranks:
                 accelerator=accelerator,
                 devices=config.devices,
                 num_nodes=config.num_nodes,
+                precision=config.precision,
                 plugins=[LightningEnvironment()] if self_launched else None,
             )
         except Exception as error:
@@ -91,7 +89,7 @@ class Ranks:
         return self.fabric.strategy.all_reduce(tensor, reduce_op="sum")
 
     def sum_array(self, array: np.ndarray) -> np.ndarray:
-        return self.sum(torch.from_numpy(array).to(self.device)).cpu().numpy()
+        return array if self.size == 1 else self.sum(torch.from_numpy(array).to(self.device)).cpu().numpy()
 
     def broadcast(self, value: Any) -> Any:
         """The first rank's `value`, on every rank."""
@@ -107,15 +105,11 @@ class Ranks:
             for tensor in [*module.parameters(), *module.buffers()]:
                 tensor.data.copy_(self.broadcast(tensor.data.contiguous().clone()))
 
-    def precision(self) -> tuple[torch.dtype, torch.dtype | None, float]:
-        """The dtype of the weights, that of the products under mixed precision, and the first loss scale."""
-        name = str(self.config.precision)
-        if name == "16-mixed" and self.device.type == "cpu":
-            log.warning("On a CPU, --fabric.precision 16-mixed runs as bf16-mixed, as it does in Fabric.")
-            name = "bf16-mixed"
+    def precision(self) -> tuple[torch.dtype, torch.dtype | None]:
+        """The dtype of the weights, and that of the products under mixed precision, as Fabric settled them."""
+        name = self.fabric.strategy.precision.precision
         autocast = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(name)
-        dtype = torch.float64 if name.startswith("64") else torch.float32
-        return dtype, autocast, 2.0**16 if autocast == torch.float16 else 1.0
+        return torch.float64 if name == "64-true" else torch.float32, autocast
 
 
 def threads_per_rank(local_ranks: int) -> int:

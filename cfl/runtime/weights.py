@@ -32,6 +32,10 @@ class Weights:
         self.tensors = self.parameters | self.buffers
         self.sizes = [tensor.numel() for tensor in self.tensors.values()]
 
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.tensors.values())).device
+
     def flat(self) -> Tensor:
         """A copy of the current values."""
         return torch.cat([tensor.detach().reshape(-1) for tensor in self.tensors.values()])

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from cfl.data.image_sets import CLASSES, SIDE
 from cfl.errors import require
+from cfl.tasks.base import Task
 
 
-class CNN(LightningModule):
+class CNN(Task):
     """Two convolutions and three dense layers, for 28 × 28 grey images in 10 classes.
 
     Args:
@@ -57,13 +57,6 @@ class CNN(LightningModule):
         return F.cross_entropy(logits.double(), batch["label"], reduction="none"), torch.ones_like(
             batch["label"]
         )
-
-    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
-        return self.loss(batch)[0].mean()
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """The paper's optimiser, for a Trainer. `fit` trains devices with plain SGD."""
-        return torch.optim.Adam(self.parameters(), lr=1e-3)
 
     def _drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout, self.training)

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 import transformers
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from cfl.data.sizes import ScratchSize, scratch_size
 from cfl.data.tokens import IGNORE
 from cfl.errors import CflError, require
+from cfl.runtime import files
+from cfl.tasks.base import Task
 from cfl.tasks.settings import MaskedLMOptions
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 POSITIONWISE_HEADS = {"bert", "distilbert", "roberta", "xlm-roberta"}
 
 
-class MaskedLM(LightningModule):
+class MaskedLM(Task):
     """A masked LM whose loss is cross-entropy in nats per masked token.
 
     Args:
@@ -66,6 +67,15 @@ class MaskedLM(LightningModule):
         if data.kept_ids is not None:
             self._cut_vocabulary(torch.tensor(data.kept_ids, dtype=torch.long))
 
+    def configure_model(self) -> None:
+        """Under a Trainer, load a pretrained model that `setup_data` has not built."""
+        if not hasattr(self, "net"):
+            require(
+                not scratch_size(self.options.name),
+                f"{self.options.name} takes its vocabulary from the data. Call setup_data(data) before fit().",
+            )
+            self.net = _load(self.options.name, self.options.dropout)
+
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         """Logits at the masked positions, as [masked, vocabulary]."""
         masked = batch["labels"] != IGNORE
@@ -87,12 +97,14 @@ class MaskedLM(LightningModule):
         terms = nn.functional.cross_entropy(logits, batch["labels"][masked], reduction="none").double()
         return terms.new_zeros(masked.shape).masked_scatter(masked, terms).sum(1), masked.sum(1)
 
-    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
-        sums, counts = self.loss(batch)
-        return sums.sum() / counts.sum()
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """For a Trainer. `fit` trains devices with plain SGD."""
+        return torch.optim.AdamW(
+            [each for each in self.parameters() if each.requires_grad], default_rate(self)
+        )
 
-    def export(self, folder: Path) -> None:
-        """Save the model and tokeniser for `from_pretrained`. Cut pieces get their first values back."""
+    def save_model(self, folder: Path, data: Any) -> None:
+        """Save the model and tokeniser in `model/`, for `from_pretrained`. Cut pieces get their first values back."""
         net = self.net
         if self.kept_ids is not None:
             net = copy.deepcopy(net).cpu()
@@ -100,9 +112,9 @@ class MaskedLM(LightningModule):
                 parameter = net.get_parameter(name)
                 parameter.data = full.to(parameter.dtype).index_copy(0, self.kept_ids, parameter.data)
             _set_vocab_size(net)
-        with _quietly():
-            net.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        with _quietly(), files.atomic(folder / "model") as path:
+            net.save_pretrained(path)
+            self.tokenizer.save_pretrained(path)
 
     def _cut_vocabulary(self, kept_ids: Tensor) -> None:
         require(
@@ -117,6 +129,12 @@ class MaskedLM(LightningModule):
                 self.uncut[name] = parameter.data
                 parameter.data = parameter.data[kept_ids]
         _set_vocab_size(self.net)
+
+
+def default_rate(module: Task) -> float:
+    """1.5e-3 up to width 128. It falls with the square of the width, to about 4e-5 for BERT-base."""
+    width = module.net.config.hidden_size if isinstance(module, MaskedLM) else 128
+    return 1.5e-3 * min(1.0, 128 / width) ** 2
 
 
 def _set_vocab_size(net: Any) -> None:
@@ -163,7 +181,7 @@ def _load(name: str, dropout: float | None) -> Any:
             f"{name} has no trained MLM head: {len(missing)} tensors, such as {missing[0]}, start at random. "
             "Learning them will swamp forgetting. Raise --warmup.epochs, or choose another --model.name."
         )
-    return net
+    return net.train()
 
 
 @contextmanager

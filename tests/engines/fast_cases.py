@@ -9,9 +9,10 @@ import transformers
 
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches, TokenTable
-from cfl.engines.base import DeviceJob, LocalStep
 from cfl.engines.fast import groups
 from cfl.engines.fast.engine import FastEngine
+from cfl.engines.jobs import DeviceJob, LocalStep
+from cfl.engines.penalties import NormPull
 from cfl.engines.reference import ReferenceEngine
 from cfl.runtime import hardware
 from cfl.tasks.masked_lm import MaskedLM
@@ -93,9 +94,18 @@ def noise(like, *shape, seed=1):
     return torch.randn(*shape, len(like), generator=torch.Generator().manual_seed(seed)).to(like)
 
 
-def near_anchor(engine):
+def norm_pull(engine, mu=0.5):
     flat = engine.weights.flat()
-    return flat + 0.01 * noise(flat)
+    return [NormPull(flat + 0.01 * noise(flat), mu)] if mu else []
+
+
+def each_delta(engine, jobs, penalties=()):
+    deltas = {
+        n: d
+        for numbers, part in engine.deltas(jobs, penalties)
+        for n, d in zip(numbers, part.deltas, strict=True)
+    }
+    return torch.stack([deltas[number] for number in range(len(jobs))])
 
 
 def distance(actual, expected):

@@ -55,10 +55,10 @@ def test_the_update_is_the_stock_models_under_the_same_masks(kind, launch):
     data.skips_mix = kind == "distilbert"
     fast, reference = FastEngine(module, Text(), TRAINING), ReferenceEngine(module, data, TRAINING)
     with mock.patch("torch.nn.functional.dropout", data.dropout):
-        update, gradient = reference.train(cohort()), reference.gradient(np.arange(20), 5)[2]
+        update, gradient = reference.train(cohort()), reference.gradient(np.arange(20), 5, training=True)[1]
     with forced_paths(launch):
         assert_same_update(fast.train(cohort()), update)
-        assert distance(fast.gradient(np.arange(20), 5)[2], gradient) < 1e-9
+        assert distance(fast.gradient(np.arange(20), 5, training=True)[1], gradient) < 1e-9
     assert distance(FastEngine(model(kind), Text(), TRAINING).train(cohort()).delta, update.delta) > 0.1
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from cfl.defences.regularizer import ModelRegularizer
 from cfl.engines.base import LocalTraining
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.fast.network import Network
@@ -17,11 +16,11 @@ from tests.engines.fast_cases import (
     assert_same_update,
     cohort,
     distance,
+    each_delta,
     engines,
     forced_paths,
     model,
-    near_anchor,
-    noise,
+    norm_pull,
 )
 
 PLAIN = LocalTraining(0.01, clip_norm=2.0)
@@ -40,12 +39,12 @@ def engine(training, device="cpu", dropout=0.1):
     ("dtype", "scale", "tolerance"), [(torch.bfloat16, 1, 0.03), (torch.float16, 1024, 0.004)]
 )
 def test_the_update_is_near_float32s(dtype, scale, tolerance, mu, launch, device):
-    training = replace(PLAIN, regularizer=ModelRegularizer(mu))
+    training = PLAIN
     exact, mixed = (
         engine(training, device),
         engine(replace(training, autocast=dtype, loss_scale=scale), device),
     )
-    anchor = near_anchor(exact)
+    anchor = norm_pull(exact, mu)
     with forced_paths(launch):
         expected, actual = exact.train(cohort(), anchor), mixed.train(cohort(), anchor)
     assert_same_update(actual, expected, tolerance)
@@ -54,8 +53,8 @@ def test_the_update_is_near_float32s(dtype, scale, tolerance, mu, launch, device
 
 def test_evaluation_stays_in_float32():
     mixed, exact = engine(replace(PLAIN, autocast=torch.bfloat16)), engine(PLAIN)
-    for actual, expected in zip(mixed.gradient(np.arange(20)), exact.gradient(np.arange(20)), strict=True):
-        np.testing.assert_array_equal(actual, expected)
+    actual, expected = mixed.gradient(np.arange(20)), exact.gradient(np.arange(20))
+    assert (actual[0].sums == expected[0].sums).all() and torch.equal(actual[1], expected[1])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -83,11 +82,10 @@ def injected(overflows):
 
 def test_one_devices_overflow_changes_no_others_result():
     half, jobs = engine(HALF), cohort((12, 8, 8))
-    directions = noise(half.weights.flat(), 3)
-    calm = half.project(jobs, None, directions)
+    calm = each_delta(half, jobs)
     patch, seen = injected(256)
     with patch:
-        stormy = half.project(jobs, None, directions)
+        stormy = each_delta(half, jobs)
     assert seen == [[1024] * 3, [512, 1024, 1024], [256, 1024, 1024], [256, 1024, 1024], [256]]
     np.testing.assert_array_equal(stormy[1:], calm[1:])
     assert distance(stormy[0], calm[0]) < 0.004
@@ -105,14 +103,11 @@ def test_a_device_that_overflows_unscaled_is_reported():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("mu", [0.0, 0.5])
 def test_a_gpu_computes_the_reference_update(kind, mu):
-    fast, reference = engines(model(kind).cuda(), Text(), replace(PLAIN, regularizer=ModelRegularizer(mu)))
-    jobs, anchor = cohort(), near_anchor(fast)
+    fast, reference = engines(model(kind).cuda(), Text(), PLAIN)
+    jobs, anchor = cohort(), norm_pull(fast, mu)
     assert_same_update(fast.train(jobs, anchor), reference.train(jobs, anchor))
-    assert (
-        distance(fast.project(jobs, anchor, anchor[None]), reference.project(jobs, anchor, anchor[None]))
-        < 1e-8
-    )
-    assert distance(fast.gradient(np.arange(20))[2], reference.gradient(np.arange(20))[2]) < 1e-9
+    assert distance(each_delta(fast, jobs, anchor), each_delta(reference, jobs, anchor)) < 1e-8
+    assert distance(fast.gradient(np.arange(20))[1], reference.gradient(np.arange(20))[1]) < 1e-9
 
 
 @pytest.mark.gpu

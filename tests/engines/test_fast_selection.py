@@ -6,15 +6,17 @@ import torch
 import transformers
 from torch import nn
 
-from cfl.defences.regularizer import ModelRegularizer
-from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
+from cfl.engines.base import LocalTraining
 from cfl.engines.fast.architecture import Architecture
 from cfl.engines.fast.groups import Planner
+from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.engines.select import select_engine
 from cfl.errors import CflError
 from cfl.runtime.weights import Weights
 from cfl.tasks.masked_lm import MaskedLM
+from cfl.tasks.plain import as_task
 from tests.engines.fast_cases import KINDS, Text, assert_same_update, cohort, model
+from tests.toy import Mean
 
 SGD = LocalTraining(0.1)
 
@@ -30,15 +32,10 @@ def assert_falls_back(reason, module, data=None, training=SGD):
 def test_stock_models_get_the_fast_engine(kind):
     module, generator = model(kind), torch.get_rng_state()
     for choice in ("auto", "fast"):
-        engine, why = select_engine(choice, module, Text(), LocalTraining(0.1, 1.0, ModelRegularizer()))
+        engine, why = select_engine(choice, module, Text(), LocalTraining(0.1, 1.0))
         assert engine.name == "fast" and type(module.net).__name__ in why
     assert select_engine("reference", module, Text(), SGD)[0].name == "reference"
     assert torch.equal(torch.get_rng_state(), generator)
-
-
-def test_an_unknown_choice_is_refused():
-    with pytest.raises(CflError, match="not quick"):
-        select_engine("quick", model(), Text(), SGD)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -63,15 +60,13 @@ def test_an_override_falls_back(method):
     assert_falls_back(f"overrides {method}", module)
 
 
-def test_other_modules_data_and_regularisers_fall_back():
+def test_other_modules_and_data_fall_back():
     class Own(Text):
         def batch(self, rows, key):
             return super().batch(rows[::-1], key)
 
-    assert_falls_back("Linear is not a MaskedLM", nn.Linear(2, 2))
+    assert_falls_back("PlainModule is not a MaskedLM", as_task(Mean()))
     assert_falls_back("Own builds its own batches", model(), Own())
-    squared = type("Squared", (ModelRegularizer,), {})()
-    assert_falls_back("Squared", model(), training=LocalTraining(0.1, regularizer=squared))
     assert_falls_back("ElectraForMaskedLM is not", model("electra"))
     subclass = type("BertForMaskedLM", (transformers.BertForMaskedLM,), {})
     assert_falls_back("is not a stock", MaskedLM.wrap(subclass(model().net.config)))
@@ -117,7 +112,7 @@ def plan(jobs, budget, module=None, pulled=False, summed=True):
     module = module or model()
     planner = Planner(Text().table, Architecture.of(module.net), Weights(module), budget)
     groups = planner.groups(jobs, pulled, summed)
-    return [(group.numbers, sum(each.numel() for each in group.private)) for group in groups]
+    return [(group.numbers, sum(each.numel() for each in group.copied)) for group in groups]
 
 
 def test_devices_hold_only_the_weights_that_they_need():

@@ -6,9 +6,11 @@ import torch
 from lightning.pytorch import LightningModule
 
 import cfl
-from cfl.engines.base import DeviceJob, LocalStep, LocalTraining, Work
+from cfl.engines.base import LocalTraining, Work
+from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.engines.reference import ReferenceEngine
-from cfl.federated.cohort import share_out
+from cfl.federated.training import share_out
+from cfl.tasks.plain import as_task
 from tests.toy import Mean, ToyData, toy_fit
 
 # Device 0 trains on [4], device 1 on [8, 8, 8]; the test targets are 0 and 1.
@@ -146,7 +148,7 @@ def test_callbacks_see_each_stage_in_order(tmp_path):
 
 def test_ranks_get_the_largest_device_first():
     jobs = [DeviceJob(i, 1, size, [LocalStep(np.arange(size), 0)]) for i, size in enumerate([2, 9, 4, 5, 1])]
-    work = ReferenceEngine(Mean(), ToyData([[1]]), LocalTraining(0.1)).work(jobs)
+    work = ReferenceEngine(as_task(Mean()), ToyData([[1]]), LocalTraining(0.1)).work(jobs)
     assert share_out(jobs, work, 2) == [[1, 0], [3, 2, 4]]
     assert share_out(jobs[:1], Work([2]), 3) == [[0], [], []]
     assert share_out([], Work([]), 2) == [[], []]

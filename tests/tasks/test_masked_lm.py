@@ -2,11 +2,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from lightning import Trainer
 
 import cfl
+from cfl.data.synthetic import SyntheticOptions
 from cfl.data.tokens import IGNORE, TokenTable
-from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
+from cfl.engines.base import LocalTraining
+from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.engines.reference import ReferenceEngine
+from cfl.tasks.plain import as_task
 from tests.toy import SMALL_TEXT_RUN, Mean, ToyData
 
 SHAPE = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -71,9 +75,9 @@ def test_one_devices_overflow_changes_no_other_devices_result():
     # In float16, a gradient of 4,096 overflows at any scale above 8, and one of 2^-30 vanishes at 8.
     data = ToyData([[1], [1]], targets=[4096.0, 2.0**-30, 0, 0])
     data.prepare(None)
-    engine = ReferenceEngine(Half(), data, LocalTraining(1.0, loss_scale=2.0**16))
+    engine = ReferenceEngine(as_task(Half()), data, LocalTraining(1.0, loss_scale=2.0**16))
     large, small = (DeviceJob(d, 1.0, 1, [LocalStep(np.array([d]), 0)]) for d in (0, 1))
-    assert engine.project([large, small], None, torch.ones(1, 1)).tolist() == [[4096], [2.0**-30]]
+    assert [part.delta.tolist() for _, part in engine.deltas([large, small])] == [[4096], [2.0**-30]]
 
 
 def test_a_checkpoint_without_a_trained_head_is_called_out(tmp_path, caplog):
@@ -83,3 +87,18 @@ def test_a_checkpoint_without_a_trained_head_is_called_out(tmp_path, caplog):
     transformers.AutoModelForMaskedLM.from_pretrained(trained).bert.save_pretrained(trained)
     cfl.fit(SMALL_TEXT_RUN, out_dir=tmp_path / "third", model={"name": trained})
     assert "has no trained MLM head" in caplog.text
+
+
+def test_it_trains_under_a_plain_trainer():
+    data, module = (
+        cfl.TextData(windows=1, synthetic=SyntheticOptions(devices=20)),
+        cfl.MaskedLM("scratch:nano"),
+    )
+    data.prepare(module)
+    module.setup_data(data)
+    batches = [data.batch(rows, key) for key, rows in enumerate(np.array_split(data.partition.warmup, 8))]
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    trainer = Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_checkpointing=False)
+    before = trainer.validate(module, loader)[0]["val_loss"]
+    trainer.fit(module, loader)
+    assert trainer.validate(module, loader)[0]["val_loss"] < before - 0.2

@@ -132,7 +132,7 @@ def _work(config: FitConfig, data: Any, shape: Shape, load: Load) -> dict[str, f
     held_out = (len(partition.test) + len(partition.validation)) * (partition.windows + 1)
 
     attribution = 0.0
-    if config.attribution.enabled or config.attribution.by_device:
+    if config.attribution.active:
         probes = partition.test.counts().sum(0).clip(max=config.attribution.probe_size)
         gradient = probes.sum() * example + np.count_nonzero(probes) * (call + server)
         watched = (partition.windows - 1) * settings.rounds_per_window
@@ -157,7 +157,7 @@ def _server_copies(config: FitConfig) -> int:
 
 def _memory(config: FitConfig, data: Any, shape: Shape) -> dict[str, float]:
     weights, probes = 4 * shape.parameters, 0
-    if config.attribution.enabled or config.attribution.by_device:
+    if config.attribution.active:
         probes = data.partition.windows * (1 + config.attribution.by_device) + 4
     budget = config.federated.memory_budget_mb
     held_out = len(data.partition.test) + len(data.partition.validation)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from cfl.data.tokens import TokenTable
-from cfl.defences.regularizer import ModelRegularizer
-from cfl.engines.base import DeviceJob, LocalStep, LocalTraining
+from cfl.engines.base import LocalTraining
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.gradients import Dense, Gradient
 from cfl.engines.fast.history import PastStep, past_step
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
+from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.runtime import hardware
 
 
@@ -54,10 +54,9 @@ class Cohort:
     parameters: list[Tensor]
     training: LocalTraining
     anchor: Tensor | None
+    mu: float
 
     def __post_init__(self) -> None:
-        regularizer = None if self.anchor is None else self.training.regularizer
-        self.mu = regularizer.mu if isinstance(regularizer, ModelRegularizer) else 0
         self.like = self.network.model.words.weight.detach()
 
     @cached_property
@@ -87,14 +86,14 @@ class Cohort:
             Dense(copy.sub_(parameter)).add_to_sum(totals[parameter], shares)
         return tally
 
-    def deltas(self, jobs: Sequence[DeviceJob]) -> Tensor:
+    def deltas(self, jobs: Sequence[DeviceJob]) -> tuple[Tensor, Tally]:
         """Each device's delta, unweighted, as [device, weight]."""
         tally, copies = self._tally(jobs), self._copies(self.parameters, len(jobs))
         for k in range(len(jobs[0].steps)):
             self._step_privately(jobs, k, self.parameters, copies, {}, tally)
         for parameter, copy in by_parameter(self.parameters, copies).items():
             copy -= parameter
-        return copies
+        return copies, tally
 
     def _tally(self, jobs: Sequence[DeviceJob]) -> Tally:
         return Tally(len(jobs), self.like, self.training.loss_scale)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from cfl.data.base import FederatedData
 from cfl.data.tokens import TokenBatches
-from cfl.defences.regularizer import ModelRegularizer
-from cfl.engines.base import CohortUpdate, DeviceJob, Engine, LocalTraining, Work
+from cfl.engines.base import Engine, Evaluation, LocalTraining, Work
 from cfl.engines.fast.architecture import Architecture, why_not_stock
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.cohort import Cohort, by_parameter
@@ -20,25 +19,25 @@ from cfl.engines.fast.groups import Planner
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
 from cfl.engines.fast.segments import starts_of
+from cfl.engines.jobs import CohortUpdate, DeviceJob
+from cfl.engines.penalties import NormPull, Penalty
 from cfl.runtime import hardware, heap
+from cfl.runtime.stateful import overrides
+from cfl.tasks.base import Task
 from cfl.tasks.masked_lm import MaskedLM
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-DOT_PIECE = 2**17
-"""Long dot products are summed in float64 from pieces of this length."""
 
 
-def why_not_fast(module: nn.Module, data: FederatedData, training: LocalTraining) -> str | None:
+def why_not_fast(module: nn.Module, data: FederatedData) -> str | None:
     """What keeps the fast engine from computing the reference engine's update, or None if nothing does."""
     if not isinstance(module, MaskedLM):
         return f"{type(module).__name__} is not a MaskedLM"
-    for method in ("loss", "forward", "training_step"):
-        if _overrides(module, MaskedLM, method):
+    for method in ("make_batch", "loss", "scores", "forward", "training_step"):
+        if overrides(module, MaskedLM, method):
             return f"{type(module).__name__} overrides {method}"
-    if not isinstance(data, TokenBatches) or _overrides(data, TokenBatches, "batch"):
+    if not isinstance(data, TokenBatches) or overrides(data, TokenBatches, "batch"):
         return f"{type(data).__name__} builds its own batches"
-    if training.regularizer is not None and type(training.regularizer) is not ModelRegularizer:
-        return f"the regulariser {type(training.regularizer).__name__} is not ModelRegularizer"
     for name, part in module.named_modules():
         if any(getattr(part, hooks) for hooks in HOOKS) or "forward" in vars(part):
             return f"{name or 'the module'} has a hook or a replaced forward"
@@ -48,10 +47,6 @@ def why_not_fast(module: nn.Module, data: FederatedData, training: LocalTraining
     return why_not_stock(module.net)
 
 
-def _overrides(instance: object, base: type, method: str) -> bool:
-    return getattr(getattr(instance, method), "__func__", None) is not getattr(base, method)
-
-
 class FastEngine(Engine):
     """For a run that `why_not_fast` has passed."""
 
@@ -59,7 +54,7 @@ class FastEngine(Engine):
 
     def __init__(
         self,
-        module: nn.Module,
+        module: Task,
         data: FederatedData,
         training: LocalTraining,
         eval_batch_size: int = 256,
@@ -81,11 +76,11 @@ class FastEngine(Engine):
     def budget_bytes(self) -> int:
         if self.memory_budget_mb is not None:
             return self.memory_budget_mb * hardware.MB
-        model_bytes = sum(parameter.nbytes for parameter in self.module.parameters())
+        model_bytes = sum(parameter.nbytes for parameter in self.task.parameters())
         return hardware.automatic_budget(self.network.model.words.weight.device, model_bytes)
 
-    def train(self, jobs: Sequence[DeviceJob], anchor: Tensor | None = None) -> CohortUpdate:
-        cohort, total, tallies = self._cohort(anchor), self.weights.zeros(), []
+    def train(self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()) -> CohortUpdate:
+        cohort, total, tallies = self._cohort(penalties), self.weights.zeros(), []
         with self._planning() as planner:
             for group in planner.groups(jobs, cohort.mu > 0, summed=True):
                 heap.trim(self.heap_allowance)
@@ -96,26 +91,34 @@ class FastEngine(Engine):
             loss_sums[numbers], counts[numbers] = tally.loss_sums.cpu().numpy(), tally.counts
         return CohortUpdate(total, sum(job.weight for job in jobs), loss_sums, counts)
 
-    def project(self, jobs: Sequence[DeviceJob], anchor: Tensor | None, directions: Tensor) -> np.ndarray:
-        cohort, products = self._cohort(anchor), np.zeros((len(jobs), len(directions)))
+    def deltas(
+        self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()
+    ) -> Iterator[tuple[list[int], CohortUpdate]]:
+        cohort = self._cohort(penalties)
         with self._planning() as planner:
-            for group in planner.groups(jobs, cohort.mu > 0, summed=False):
-                heap.trim(self.heap_allowance)
-                members = [jobs[number] for number in group.numbers]
-                products[group.numbers] = _dots(cohort.deltas(members), directions)
-        return products * np.array([job.weight for job in jobs])[:, None]
+            groups = list(planner.groups(jobs, cohort.mu > 0, summed=False))
+        for group in groups:
+            heap.trim(self.heap_allowance)
+            members = [jobs[number] for number in group.numbers]
+            with self._planning():
+                deltas, tally = cohort.deltas(members)
+            shares = deltas.new_tensor([job.weight for job in members])
+            losses = tally.loss_sums.cpu().numpy(), tally.counts
+            yield group.numbers, CohortUpdate(shares @ deltas, float(shares.sum()), *losses, deltas=deltas)
 
     def work(self, jobs: Sequence[DeviceJob]) -> Work:
         with self._planning() as planner:
             return planner.work(jobs) if jobs else Work([])
 
-    def evaluate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._packed_losses(rows, None, None)
+    def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
+        return Evaluation(*self._packed_losses(rows, key, None))
 
-    def gradient(self, rows: np.ndarray, key: int | None = None) -> tuple[np.ndarray, np.ndarray, Tensor]:
+    def gradient(
+        self, rows: np.ndarray, key: int | None = None, *, training: bool = False
+    ) -> tuple[Evaluation, Tensor]:
         gradient = self.weights.zeros()
         sums, counts = self._packed_losses(rows, key, by_parameter(self.parameters, gradient))
-        return sums, counts, gradient.div_(max(int(counts.sum()), 1))
+        return Evaluation(sums, counts), gradient.div_(max(int(counts.sum()), 1))
 
     def _packed_losses(
         self, rows: np.ndarray, key: int | None, totals: dict[Tensor, Tensor] | None
@@ -138,8 +141,10 @@ class FastEngine(Engine):
                 counts[part] = batch.targets
         return sums, counts
 
-    def _cohort(self, anchor: Tensor | None) -> Cohort:
-        return Cohort(self.network, self.table, self.parameters, self.training, anchor)
+    def _cohort(self, penalties: Sequence[Penalty]) -> Cohort:
+        pull = next((penalty for penalty in penalties if isinstance(penalty, NormPull)), None)
+        anchor, mu = (pull.centre, pull.strength) if pull else (None, 0.0)
+        return Cohort(self.network, self.table, self.parameters, self.training, anchor, mu)
 
     @contextmanager
     def _planning(self) -> Iterator[Planner]:
@@ -149,9 +154,3 @@ class FastEngine(Engine):
             yield Planner(
                 self.table, self.network.model, self.weights, self.budget_bytes // weight.element_size()
             )
-
-
-def _dots(deltas: Tensor, directions: Tensor) -> np.ndarray:
-    pieces = zip(deltas.split(DOT_PIECE, 1), directions.split(DOT_PIECE, 1), strict=True)
-    products = [part.to(direction.dtype) @ direction.T for part, direction in pieces]
-    return torch.stack(products).sum(0, dtype=torch.float64).cpu().numpy()

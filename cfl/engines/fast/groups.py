@@ -11,9 +11,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from cfl.data.tokens import TokenTable
-from cfl.engines.base import DeviceJob, Work
+from cfl.engines.base import Work
 from cfl.engines.fast.architecture import Architecture
 from cfl.engines.fast.segments import starts_of
+from cfl.engines.jobs import DeviceJob
 from cfl.runtime import hardware
 from cfl.runtime.weights import Weights
 

@@ -1,0 +1,37 @@
+from .api import fit as fit
+from .api import inspect as inspect
+from .attribution.callback import ForgettingAttribution as ForgettingAttribution
+from .callbacks.base import Callback as Callback
+from .data.base import FederatedData as FederatedData
+from .data.base import Partition as Partition
+from .data.base import RowIndex as RowIndex
+from .data.text import TextData as TextData
+from .defences.base import Defence as Defence
+from .defences.regularizer import ModelRegularizer as ModelRegularizer
+from .defences.regularizer import Regularizer as Regularizer
+from .defences.replay import Holdings as Holdings
+from .defences.replay import ReplayBuffer as ReplayBuffer
+from .defences.replay import ReplayStrategy as ReplayStrategy
+from .defences.strategies import ApproximateUniform as ApproximateUniform
+from .defences.strategies import FixedProportion as FixedProportion
+from .defences.strategies import NaiveUniform as NaiveUniform
+from .defences.strategies import NoReplay as NoReplay
+from .defences.strategies import Unbounded as Unbounded
+from .engines.jobs import CohortUpdate as CohortUpdate
+from .engines.jobs import Round as Round
+from .errors import CflError as CflError
+from .errors import Interrupted as Interrupted
+from .federated.aggregation import Aggregator as Aggregator
+from .federated.sampling import Candidates as Candidates
+from .federated.sampling import Sampler as Sampler
+from .federated.server import ServerRule as ServerRule
+from .metrics.torch_metrics import Forgetting as Forgetting
+from .metrics.torch_metrics import LossMatrix as LossMatrix
+from .metrics.torch_metrics import Perplexity as Perplexity
+from .runs.run import Run as Run
+from .runs.run import load_run as load_run
+from .runtime.weights import Weights as Weights
+from .tasks.base import Task as Task
+from .tasks.masked_lm import MaskedLM as MaskedLM
+
+__version__: str

@@ -1,0 +1,96 @@
+"""One run, put together from its config."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from functools import partial
+
+import torch
+
+from cfl.callbacks.base import Callback, LiveRun
+from cfl.callbacks.dispatch import notify
+from cfl.callbacks.progress import Progress
+from cfl.commands.keys import FitConfig
+from cfl.commands.model import build_task
+from cfl.commands.parts import build_parts, needs_reference
+from cfl.data.base import FederatedData
+from cfl.engines.base import LocalTraining
+from cfl.engines.select import select_engine
+from cfl.errors import require
+from cfl.federated.loop import Simulation
+from cfl.federated.results import summarize, write_results
+from cfl.federated.saving import Saver
+from cfl.federated.warmup import warm_up
+from cfl.runs.folder import RunFolder
+from cfl.runtime.ranks import Ranks
+from cfl.runtime.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+class Assembly:
+    def __init__(self, config: FitConfig, data: FederatedData, ranks: Ranks, folder: RunFolder) -> None:
+        self.config, self.ranks, self.folder = config, ranks, folder
+        settings, parts, (dtype, autocast) = config.federated, build_parts(config), ranks.precision()
+        task = build_task(config, data, ranks.device, dtype)
+        ranks.broadcast_module(task)
+        partition = data.partition
+        require(partition.train, "No window has training rows. Check --data.start and --data.window_length.")
+        require(partition.test, "No window has test rows. Check --data.start and --data.test_length.")
+
+        scale, bound = 2.0**16 if autocast == torch.float16 else 1.0, parts.aggregator.clip_norm
+        engine, reason = select_engine(
+            settings.engine,
+            task,
+            data,
+            LocalTraining(settings.client_lr, settings.client_clip_norm, autocast, scale, bound),
+            obstacle=needs_reference(parts),
+            eval_batch_size=settings.eval_batch_size,
+            memory_budget_mb=settings.memory_budget_mb,
+        )
+        log.info(f"Engine: {engine.name} ({reason}).")
+        # A copy, since callbacks see the config.
+        self.simulation = Simulation(copy.copy(settings), config.seed, engine, parts, ranks)
+        self.simulation.state.callbacks = self.callbacks = self._callbacks()
+        if ranks.is_rank_zero:
+            facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
+            folder.begin("fit", config, data.fingerprint, **facts)
+
+    def complete(self, stop: StopRequest) -> None:
+        """Warm up or continue, train, and write the results."""
+        config, ranks, folder, simulation = self.config, self.ranks, self.folder, self.simulation
+        state, task, data = simulation.state, simulation.engine.task, simulation.engine.data
+        run = LiveRun(config, data, task.network(), simulation.weights, state, ranks, folder)
+        tell, error = partial(notify, self.callbacks, run), None
+        saver = Saver(state, folder.path, ranks, stop, config.checkpoint.every_seconds)
+        try:
+            if not saver.restore():
+                warmed = warm_up(task, data, config.warmup, config.warmup_seed, ranks.is_rank_zero)
+                simulation.weights.load(ranks.broadcast(warmed))
+            simulation.run(tell, saver)
+            run.summary = summarize(simulation)
+            if ranks.is_rank_zero:
+                write_results(simulation, folder)
+            tell("on_fit_end")
+            if ranks.is_rank_zero:
+                folder.finish(run.summary)
+        except BaseException as caught:
+            error = caught
+            raise
+        finally:
+            tell("teardown", error)
+
+    def _callbacks(self) -> list[Callback]:
+        config = self.config
+        callbacks: list[Callback] = [Progress()] if self.ranks.is_rank_zero else []
+        if config.attribution.active:
+            from cfl.callbacks.attribution import FederatedAttribution
+
+            callbacks.append(FederatedAttribution(config.attribution, self.simulation))
+        callbacks += [plugin.build() for plugin in config.callbacks]
+        if self.ranks.is_rank_zero and config.wandb.mode != "disabled":
+            from cfl.callbacks.wandb_log import WandbLogger
+
+            callbacks.append(WandbLogger(config.wandb))
+        return callbacks

@@ -1,0 +1,74 @@
+"""The defence seam: what a device keeps, what its loss gains, and what the server does as rounds and windows end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cfl.data.base import FederatedData
+from cfl.engines.base import Engine
+from cfl.engines.jobs import DeviceJob, Round
+from cfl.engines.penalties import Penalty
+from cfl.metrics.fgt import ratio
+from cfl.runtime.stateful import Stateful
+from cfl.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class Federation:
+    """What a defence may reach."""
+
+    data: FederatedData
+    model: Any
+    """The server's LightningModule."""
+    weights: Weights
+    """`flat()` copies the server's weights, `load(flat)` moves them, and `views(flat)` names their parts."""
+    seed: int
+    engine: Engine
+    sum_over_cohort: Callable[[int, Callable[[DeviceJob], Tensor]], Tensor]
+    """Draws one more cohort from a window, and sums a flat tensor from each of its devices, across ranks."""
+
+    def losses(self, rows: np.ndarray) -> np.ndarray:
+        """The server's mean loss on each row, with fixed masks and no dropout."""
+        evaluation = self.engine.evaluate(np.asarray(rows, np.int64))
+        return ratio(evaluation.sums, evaluation.counts)
+
+    def gradient(self, rows: np.ndarray) -> Tensor:
+        """The flat gradient of the server's mean loss on `rows`, likewise."""
+        return self.engine.gradient(np.asarray(rows, np.int64))[1]
+
+
+class Defence(Stateful):
+    """Override what you need. Every method runs on every rank, in the order in which defences are listed."""
+
+    federation: Federation
+    """Set before any other method is called."""
+
+    def kept_rows(self, device: int) -> np.ndarray:
+        """The device's old training rows that join its new ones. Asked once a window, after `on_window_start`."""
+        return np.zeros(0, np.int64)
+
+    def declared_penalties(self) -> Sequence[Penalty]:
+        """What the devices' loss gains in the coming round, in a form that the fast engine can apply."""
+        return ()
+
+    def penalty(self, model: Any, parameters: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor | float:
+        """Any other term of a device's loss. Overriding this selects the reference engine."""
+        return 0.0
+
+    def on_window_start(self, window: int) -> None:
+        """The first round of `window` is next."""
+
+    def on_round_end(self, round: Round) -> None:
+        """The server has stepped. The defence may move its weights further."""
+
+    def on_window_end(self, window: int) -> None:
+        """The window's checkpoint is about to be evaluated. The defence may move the server's weights first."""
+
+    def served(self, weights: Tensor) -> Tensor:
+        """The model that is evaluated and saved, while training goes on from the flat `weights`."""
+        return weights

@@ -1,0 +1,41 @@
+"""The aggregator seam: how a cohort's deltas become one update."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cfl.engines.jobs import CohortUpdate
+from cfl.runtime.stateful import Stateful
+
+
+class Aggregator(Stateful):
+    """The mean of the deltas, weighted by examples: McMahan et al.'s FedAvg."""
+
+    clip_norm: float | None = None
+    """Each device's delta is scaled down to this norm before it is weighted."""
+    needs_deltas: bool = False
+    """Whether `combine` reads `cohort.deltas`, which takes a copy of the weights for each device."""
+
+    def weight(self, examples: int) -> float:
+        """The weight of a device that trains on this many examples."""
+        return float(examples)
+
+    def combine(self, cohort: CohortUpdate, rng: np.random.Generator) -> Tensor | None:
+        """The flat update, or None for no step. It may change `cohort.delta` in place."""
+        return cohort.delta.div_(cohort.total_weight) if cohort.total_weight else None
+
+    def divisor(self, total_weight: float) -> float | None:
+        """What `combine` divides the weighted sum by, or None if its result is no such share of each delta."""
+        return total_weight if type(self).combine is Aggregator.combine else None
+
+    def record(self, cohort: CohortUpdate) -> dict[str, Any]:
+        """Further columns of rounds.parquet."""
+        return {}
+
+
+class UniformMean(Aggregator):
+    def weight(self, examples: int) -> float:
+        return 1.0

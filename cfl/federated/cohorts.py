@@ -1,0 +1,96 @@
+"""From the devices that a sampler draws to the batches that each trains on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cfl.data.base import Partition
+from cfl.defences.base import Defence
+from cfl.defences.buffers import Buffers
+from cfl.engines.jobs import DeviceJob, LocalStep
+from cfl.errors import require
+from cfl.federated.sampling import Candidates, Sampler
+from cfl.federated.settings import FederatedConfig
+from cfl.runtime import rng
+from cfl.runtime.stateful import overrides
+
+
+def kept_by(defences: Sequence[Defence], partition: Partition, window: int) -> Buffers:
+    """All that the devices keep during `window`. A row that is not a device's own old one is refused."""
+    keepers, devices = [d for d in defences if overrides(d, Defence, "kept_rows")], len(partition.device_ids)
+    if not keepers:
+        return Buffers.empty(devices)
+    train = partition.train
+    kept = [np.asarray(each.kept_rows(device), np.int64) for each in keepers for device in range(devices)]
+    rows, holders = np.concatenate(kept), np.repeat(np.arange(len(kept)) % devices, list(map(len, kept)))
+    order = np.argsort(train.rows, kind="stable")
+    found = order[np.searchsorted(train.rows, rows, sorter=order).clip(max=len(order) - 1)]
+    owners, origins = train.labels()
+    require(
+        ((train.rows[found] == rows) & (owners[found] == holders) & (origins[found] < window)).all(),
+        f"kept_rows of {' or '.join(type(each).__name__ for each in keepers)} must return that device's own "
+        "training rows from earlier windows: see data.partition.train.of(device, window).",
+    )
+    found = np.unique(found)
+    found = found[np.lexsort((train.rows[found], owners[found]))]
+    return Buffers(train.rows[found], np.searchsorted(owners[found], np.arange(devices + 1)))
+
+
+class Cohorts:
+    """Draws one window's cohorts. Once built, its cost does not depend on the size of the population."""
+
+    def __init__(
+        self,
+        settings: FederatedConfig,
+        seed: int,
+        partition: Partition,
+        kept: Buffers,
+        window: int,
+        weight: Callable[[int], float],
+    ) -> None:
+        self.settings, self.seed, self.train = settings, seed, partition.train
+        self.kept, self.window, self.weight = kept, window, weight
+        self.static = settings.schedule == "static"
+        counts = self.train.counts()
+        new = counts.sum(1) if self.static else counts[:, window - 1]
+        self.eligible = np.flatnonzero(new + kept.sizes() if settings.include_idle_devices else new)
+        self.examples = (new + kept.sizes())[self.eligible]
+        self.eligible.flags.writeable = self.examples.flags.writeable = False
+
+    def sample(self, sampler: Sampler, round_index: int) -> tuple[DeviceJob, ...]:
+        """The jobs of the devices that report back, in order of device."""
+        where = self.window, round_index
+        candidates = Candidates(self.eligible, self.examples, self.settings.cohort_size, *where)
+        if not len(self.eligible):
+            return ()
+        cohort = _among(sampler.sample(candidates, rng.generator(self.seed, "cohort", *where)), self.eligible)
+        cohort = _among(sampler.reporting(cohort, rng.generator(self.seed, "reporting", *where)), cohort)
+        return tuple(self._job(device, round_index) for device in cohort.tolist())
+
+    def _job(self, device: int, round_index: int) -> DeviceJob:
+        settings, where = self.settings, (self.window, round_index, device)
+        generator = rng.generator(self.seed, "batches", *where)
+        new = self.train.of(device, None if self.static else self.window)
+        rows = generator.permutation(np.concatenate([new, self.kept.of(device)]))
+        rows = rows[: settings.max_examples_per_device]
+        steps: list[LocalStep] = []
+        for epoch in range(settings.local_epochs):
+            rows = generator.permutation(rows) if epoch else rows
+            rows.flags.writeable = False  # callbacks see them
+            for start in range(0, len(rows), settings.client_batch_size):
+                batch = rows[start : start + settings.client_batch_size]
+                steps.append(LocalStep(batch, rng.key(self.seed, "step", *where, len(steps))))
+        return DeviceJob(device, self.weight(len(rows)), len(rows), tuple(steps))
+
+
+def _among(chosen: np.ndarray, offered: np.ndarray) -> np.ndarray:
+    """`chosen`, sorted, if it is distinct numbers out of the rising `offered`."""
+    chosen = np.sort(np.asarray(chosen, np.int64))
+    require(
+        np.diff(chosen).all()
+        and (np.searchsorted(offered, chosen, "right") > np.searchsorted(offered, chosen)).all(),
+        "A sampler must return distinct device numbers out of those that it is given, not positions among them.",
+    )
+    return chosen

@@ -1,0 +1,115 @@
+"""The task seam: how rows become a batch, the loss, any further score, and how the model is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from cfl.data.base import FederatedData
+from cfl.errors import CflError, require
+from cfl.runs.checkpoint import save_tensors
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Measures:
+    """One evaluation batch, with one entry for each example."""
+
+    sums: Tensor
+    counts: Tensor
+    scores: Mapping[str, Tensor] = field(default_factory=dict)
+    terms: Tensor | None = None
+    """Every term of the sums, example by example, where the task can tell them apart."""
+
+
+class Task(LightningModule):
+    """A LightningModule that `fit` can train. Only `loss` is required. It also trains under a Trainer."""
+
+    tokenizer_name: str | None = None
+    """For text: a hub name, a folder or scratch:SIZE. None learns a vocabulary from the warm-up text."""
+
+    def setup_data(self, data: Any) -> None:
+        """Build the layers that depend on the prepared data."""
+
+    def make_batch(self, data: Any, rows: np.ndarray, key: int | None) -> Batch:
+        """The batch for `rows`: a pure function of its arguments. `key` is None in evaluation."""
+        return data.batch(rows, key)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each example's loss sum, and the whole number of terms in it."""
+        raise CflError(f"{type(self).__name__} needs a method loss(batch).")
+
+    def scores(self, batch: Batch) -> Mapping[str, Tensor]:
+        """Further scores by name, such as `accuracy`: each example's sum over the terms of its loss."""
+        return {}
+
+    def save_model(self, folder: Path, data: Any) -> None:
+        """Write the model into `folder`, with the tokeniser if the data has one."""
+        state = self.network().state_dict()
+        save_tensors(
+            folder / "model.safetensors", {n: t.cpu().contiguous().clone() for n, t in state.items()}
+        )
+        if hasattr(data, "tokenizer"):
+            data.tokenizer.save_pretrained(folder / "tokenizer")
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        sums, counts = self.loss(batch)
+        return sums.sum() / counts.sum()
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        measures = self.measure(batch)
+        count = int(measures.counts.sum())
+        for name, sums in {"loss": measures.sums, **measures.scores}.items():
+            self.log(f"val_{name}", sums.sum().float() / count, batch_size=count)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """For a Trainer. `fit` trains devices with plain SGD."""
+        return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=1e-3)
+
+    # What the engines call. A task need not override these.
+
+    def network(self) -> nn.Module:
+        """The module that the user gave, whose names the run's tables use."""
+        return self
+
+    def batch_on_device(self, data: FederatedData, rows: np.ndarray, key: int | None) -> Batch:
+        like, batch = next(self.parameters()), self.make_batch(data, rows, key)
+        require(isinstance(batch, Mapping), f"{type(data).__name__}.batch must return a dict of tensors.")
+        return {n: t.to(like.device, like.dtype if t.is_floating_point() else None) for n, t in batch.items()}
+
+    def measure(self, batch: Batch) -> Measures:
+        return Measures(*self.checked_loss(batch), self.scores(batch))
+
+    def checked_loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`loss`, with the usual mistakes explained."""
+        name = type(self.network()).__name__
+        try:
+            result: Any = self.loss(batch)
+        except ValueError as error:
+            require(
+                not str(error).startswith("Expected more than 1 value per channel"),
+                f"{name}'s BatchNorm cannot train on a batch of one example, and a device's last batch may be "
+                "one. Use LayerNorm or GroupNorm in its place.",
+            )
+            raise
+        if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], Tensor):
+            sums, counts = result[0].reshape(-1), torch.as_tensor(result[1]).reshape(-1)
+            whole = not counts.is_floating_point() or torch.equal(counts, counts.round())
+            if whole and len(sums) == len(counts):
+                return sums, counts.long()
+        raise wrong_loss(name)
+
+
+def wrong_loss(name: str) -> CflError:
+    return CflError(
+        f"{name}.loss must return two tensors with one entry for each example: its loss sum, and the whole "
+        "number of terms in that sum. For one term each, return `losses, torch.ones_like(losses)`."
+    )
