@@ -29,7 +29,9 @@ class Replay(Defence):
             return
         with evaluating(run.model):
             context = {"data": run.data, "model": run.model, "losses": run.losses}
-            self.buffers = self.buffers.after(window - 1, partition.train, self.strategy, run.seed, **context)
+            self.buffers = self.buffers.after(
+                window - 1, partition.train, self.strategy, run.seed, run.device_key, **context
+            )
 
     def kept_rows(self, device: int) -> np.ndarray:
         return self.buffers.of(device)

@@ -31,6 +31,8 @@ class Federation:
     engine: Engine
     sum_over_cohort: Callable[[int, Callable[[DeviceJob], Tensor]], Tensor]
     """Draws one more cohort from a window, and sums a flat tensor from each of its devices, across ranks."""
+    device_key: Callable[[int], int | str]
+    """What a device's draws derive from. Unlike its number, it does not change when other devices join."""
 
     def losses(self, rows: np.ndarray) -> np.ndarray:
         """The server's mean loss on each row, with fixed masks and no dropout."""

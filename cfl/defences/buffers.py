@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,13 @@ class Buffers:
         return np.diff(self.offsets)
 
     def after(
-        self, window: int, train: RowIndex, strategy: ReplayStrategy, seed: int, **context: Any
+        self,
+        window: int,
+        train: RowIndex,
+        strategy: ReplayStrategy,
+        seed: int,
+        device_key: Callable[[int], int | str],
+        **context: Any,
     ) -> Buffers:
         """The buffers once `window` has ended. Every device updates its own, sampled or not.
 
@@ -42,7 +49,9 @@ class Buffers:
         for device in np.flatnonzero(counts[:, window - 1] + self.sizes()).tolist():
             new, old = train.of(device, window).copy(), self.of(device).copy()
             held = Holdings(new, old, seen_before[device], window, **context)
-            kept.append(next_buffer(strategy, held, rng.generator(seed, "replay", window, device)))
+            kept.append(
+                next_buffer(strategy, held, rng.generator(seed, "replay", window, device_key(device)))
+            )
             sizes[device + 1] = len(kept[-1])
         return Buffers(np.concatenate(kept), np.cumsum(sizes))
 

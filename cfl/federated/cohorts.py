@@ -49,9 +49,10 @@ class Cohorts:
         kept: Buffers,
         window: int,
         weight: Callable[[int], float],
+        device_key: Callable[[int], int | str],
     ) -> None:
         self.settings, self.seed, self.train = settings, seed, partition.train
-        self.kept, self.window, self.weight = kept, window, weight
+        self.kept, self.window, self.weight, self.device_key = kept, window, weight, device_key
         self.static = settings.schedule == "static"
         counts = self.train.counts()
         new = counts.sum(1) if self.static else counts[:, window - 1]
@@ -70,7 +71,7 @@ class Cohorts:
         return tuple(self._job(device, round_index) for device in cohort.tolist())
 
     def _job(self, device: int, round_index: int) -> DeviceJob:
-        settings, where = self.settings, (self.window, round_index, device)
+        settings, where = self.settings, (self.window, round_index, self.device_key(device))
         generator = rng.generator(self.seed, "batches", *where)
         new = self.train.of(device, None if self.static else self.window)
         rows = generator.permutation(np.concatenate([new, self.kept.of(device)]))
@@ -81,7 +82,11 @@ class Cohorts:
             rows.flags.writeable = False  # callbacks see them
             for start in range(0, len(rows), settings.client_batch_size):
                 batch = rows[start : start + settings.client_batch_size]
-                steps.append(LocalStep(batch, rng.key(self.seed, "step", *where, len(steps))))
+                steps.append(
+                    LocalStep(
+                        batch, rng.key(self.seed, "step", *where, len(steps)), isinstance(where[2], int)
+                    )
+                )
         return DeviceJob(device, self.weight(len(rows)), len(rows), tuple(steps))
 
 

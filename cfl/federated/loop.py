@@ -51,7 +51,13 @@ class Simulation:
         parts.server.setup(self.weights)
         for defence in parts.defences:
             defence.federation = Federation(
-                engine.data, engine.task.network(), self.weights, seed, engine, self._sum_over_cohort
+                engine.data,
+                engine.task.network(),
+                self.weights,
+                seed,
+                engine,
+                self._sum_over_cohort,
+                self._device_key,
             )
 
     def run(self, notify: Notify, saver: Saver) -> None:
@@ -132,7 +138,18 @@ class Simulation:
 
     def _cohorts(self, window: int, defences: Sequence[Defence]) -> Cohorts:
         kept = kept_by(defences, self.partition, window)
-        return Cohorts(self.settings, self.seed, self.partition, kept, window, self.parts.aggregator.weight)
+        return Cohorts(
+            self.settings,
+            self.seed,
+            self.partition,
+            kept,
+            window,
+            self.parts.aggregator.weight,
+            self._device_key,
+        )
+
+    def _device_key(self, device: int) -> int | str:
+        return device if self.state.draws_by_number else self.partition.device_ids[device]
 
     def _penalties(self) -> list[Penalty]:
         declared = [penalty for each in self.parts.defences for penalty in each.declared_penalties()]

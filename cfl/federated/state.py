@@ -18,7 +18,7 @@ from cfl.federated.server import ServerRule
 from cfl.runtime.stateful import Stateful
 from cfl.runtime.weights import Weights
 
-POSITION = ("window", "rounds", "origins", "seconds")
+POSITION = ("window", "rounds", "origins", "seconds", "draws_by_number")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class State:
     origins: list[np.ndarray] = field(default_factory=list)
     """For each window done: how many kept rows came from each window."""
     seconds: float = 0.0
+    draws_by_number: bool = False
+    """A run that began in format 1 goes on keying its draws by a device's number, not by its id."""
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -57,7 +59,9 @@ class State:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         device = self.weights.device
         self.weights.load(saved["weights"].to(device))
-        parts = saved["parts"] if "parts" in saved else _parts_of_format_1(saved)
+        if "parts" not in saved:
+            saved = {**saved, "parts": _parts_of_format_1(saved), "draws_by_number": True}
+        parts = saved["parts"]
         for name, part in self._parts().items():
             part.load_state_dict(tree_map_only(Tensor, lambda tensor: tensor.to(device), parts[name]))
         for name, callback in _by_class(self.callbacks).items():

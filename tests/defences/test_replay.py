@@ -68,7 +68,7 @@ def test_inclusion_rates_over_many_devices(strategy, rates):
     train = cfl.RowIndex.build(np.arange(len(window)), np.arange(len(window)) // 90, window, devices, 3)
     buffers = Buffers.empty(devices)
     for t in (1, 2, 3):
-        buffers = buffers.after(t, train, strategy, seed=0)
+        buffers = buffers.after(t, train, strategy, 0, str)
     observed = np.bincount(buffers.rows % 90, minlength=90) / devices
     expected = np.repeat(rates, sizes)
     assert np.all(np.abs(observed - expected) < 4.5 * np.sqrt(expected * (1 - expected) / devices))

@@ -19,7 +19,7 @@ TRAINING = LocalTraining(0.1, clip_norm=2.0)
 
 def masks(key, rows, length, site, rate, width):
     """[row, position, width], one token at a time."""
-    tokens = np.array(list(itertools.product(rows, range(length))))
+    tokens = np.array(list(itertools.product(map(int, rows), range(length))), np.uint64)
     seeds = dropout.token_seeds(np.full(len(tokens), key, np.uint64), tokens[:, 0], tokens[:, 1], CPU)
     return dropout.masks(seeds, site, rate, width, torch.float64).view(len(rows), length, width)
 
@@ -30,7 +30,7 @@ class Scripted(Text):
     skips_mix = False
 
     def batch(self, rows, key):
-        self.rows, self.key, self.site = rows, key, 0
+        self.rows, self.key, self.site = self.table.identities[rows], key, 0
         return super().batch(rows, key)
 
     def dropout(self, x, p, training, inplace=False):

@@ -134,3 +134,10 @@ def test_the_command_prints_the_closing_table(tmp_path, capsys, caplog):
         f"{summary['fgt_error_by_window'][0]:.4f}",
     ]
     assert "Engine: fast" in caplog.text
+
+
+def test_later_windows_and_their_devices_change_no_earlier_draw(tmp_path):
+    config = [SMALL_TEXT_RUN, {"data.window_length": "8w", "data.synthetic.drift": 4}]
+    short, long = (cfl.fit(config, data={"windows": n}, out_dir=tmp_path / str(n)) for n in (2, 4))
+    assert short.summary["devices"] < long.summary["devices"]
+    np.testing.assert_allclose(long.loss_matrix.iloc[:3, :2], short.loss_matrix, rtol=1e-6)

@@ -28,7 +28,7 @@ def inspect(config: FitConfig) -> Inspection:
 
     load = replay.Load.of(config, data.partition.train, strategy)
     windows = statistics.by_window(data, load)
-    age_mix, replay_notes = replay.age_mix(config, data.partition.train, strategy)
+    age_mix, replay_notes = replay.age_mix(config, data.partition, strategy)
     estimate, cost_note = cost.estimate(config, data, name if is_text else None, load)
     return Inspection(
         windows=windows,

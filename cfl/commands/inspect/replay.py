@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cfl.commands.keys import FitConfig
-from cfl.data.base import RowIndex
+from cfl.data.base import Partition, RowIndex
 from cfl.defences.buffers import Buffers
 from cfl.defences.replay import ReplayStrategy
 from cfl.defences.strategies import ApproximateUniform, FixedProportion, NaiveUniform, NoReplay, Unbounded
@@ -46,14 +46,17 @@ class Load:
         return cls(examples, examples * kept / np.maximum(new + kept, 1), chance)
 
 
-def age_mix(config: FitConfig, train: RowIndex, chosen: ReplayStrategy) -> tuple[pd.DataFrame, list[str]]:
+def age_mix(
+    config: FitConfig, partition: Partition, chosen: ReplayStrategy
+) -> tuple[pd.DataFrame, list[str]]:
     """Run each strategy over the windows with the run's seed, and count where the kept rows come from."""
     size, rounding = buffer_size(chosen) or 100, getattr(chosen, "rounding", "stochastic")
     rounding = rounding if rounding == "floor" else "stochastic"
     built_in = [cls(size, rounding=rounding) for cls in (NaiveUniform, ApproximateUniform, FixedProportion)]  # type: ignore[arg-type]
     strategies = {type(strategy): strategy for strategy in [*built_in, Unbounded(), chosen]}
     strategies.pop(NoReplay, None)
-    samples, notes, records = _samples(train), [], []
+    train = partition.train
+    samples, notes, records = _samples(train, np.array(partition.device_ids, object)), [], []
     if len(samples) > 1:
         notes.append(
             f"The age mix comes from the {STRATUM} largest devices and {STRATUM} of the rest, scaled up."
@@ -61,7 +64,8 @@ def age_mix(config: FitConfig, train: RowIndex, chosen: ReplayStrategy) -> tuple
     for cls, strategy in strategies.items():
         try:
             held = np.sum(
-                [scale * _origins(sample, strategy, config.seed) for sample, scale in samples], axis=0
+                [scale * _origins(sample, ids, strategy, config.seed) for sample, ids, scale in samples],
+                axis=0,
             )
         except (CflError, AttributeError) as error:  # it may ask for a model, and there is none
             if cls.__module__ == NoReplay.__module__:
@@ -74,11 +78,11 @@ def age_mix(config: FitConfig, train: RowIndex, chosen: ReplayStrategy) -> tuple
     return pd.DataFrame(records, columns=["strategy", "window", "origin", "examples", "share"]), notes
 
 
-def _origins(train: RowIndex, strategy: ReplayStrategy, seed: int) -> np.ndarray:
+def _origins(train: RowIndex, ids: np.ndarray, strategy: ReplayStrategy, seed: int) -> np.ndarray:
     """Buffered rows, as [window - 1, window of origin - 1]."""
     buffers, held = Buffers.empty(len(train.counts())), np.zeros((train.windows, train.windows))
     for window in range(1, train.windows):
-        buffers = buffers.after(window, train, strategy, seed)
+        buffers = buffers.after(window, train, strategy, seed, ids.__getitem__)
         held[window] = buffers.origins(train)
     return held
 
@@ -88,16 +92,16 @@ def _label(strategy: ReplayStrategy) -> str:
     return type(strategy).__name__ + (f" ({', '.join(settings)})" if settings else "")
 
 
-def _samples(train: RowIndex) -> list[tuple[RowIndex, float]]:
+def _samples(train: RowIndex, ids: np.ndarray) -> list[tuple[RowIndex, np.ndarray, float]]:
     """Sets of devices, each with how many it stands for: the largest, and the rest at even steps of size."""
     counts = train.counts()
     if len(counts) <= 2 * STRATUM:
-        return [(train, 1.0)]
+        return [(train, ids, 1.0)]
 
-    def only(devices: np.ndarray) -> RowIndex:
+    def only(devices: np.ndarray) -> tuple[RowIndex, np.ndarray]:
         rows = np.concatenate([train.of(device) for device in devices])
-        return RowIndex(rows, np.concatenate([[0], counts[devices].cumsum()]), train.windows)
+        return RowIndex(rows, np.concatenate([[0], counts[devices].cumsum()]), train.windows), ids[devices]
 
     by_size, step = np.argsort(counts.sum(1), kind="stable"), len(counts) / STRATUM - 1
     rest = by_size[((np.arange(STRATUM) + 0.5) * step).astype(int)]
-    return [(only(by_size[-STRATUM:]), 1.0), (only(rest), step)]
+    return [(*only(by_size[-STRATUM:]), 1.0), (*only(rest), step)]

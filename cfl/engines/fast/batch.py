@@ -30,7 +30,12 @@ class Batch:
     """The d-th device has the examples `rows[d]`, masked under `keys[d]`. Without keys it is a test batch."""
 
     def __init__(
-        self, table: TokenTable, model: Architecture, rows: Sequence[np.ndarray], keys: Sequence[int] | None
+        self,
+        table: TokenTable,
+        model: Architecture,
+        rows: Sequence[np.ndarray],
+        keys: Sequence[int] | None,
+        by_number: bool = False,
     ) -> None:
         device, sizes = model.words.weight.device, np.array([len(part) for part in rows])
         all_rows = np.concatenate(rows)
@@ -51,7 +56,10 @@ class Batch:
         seeds = None
         if row_keys is not None:
             seeds = dropout.token_seeds(
-                np.repeat(row_keys, lengths), np.repeat(all_rows, lengths), places, device
+                np.repeat(row_keys, lengths),
+                np.repeat(all_rows if by_number else table.identities[all_rows], lengths),
+                places,
+                device,
             )
         buckets = length_buckets(lengths, model.words.embedding_dim, device)
 

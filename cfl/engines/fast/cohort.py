@@ -144,7 +144,13 @@ class Cohort:
     ) -> Move:
         """Work out one step of the group's first devices, and count it in `tally`."""
         training, devices = self.training, slice(len(steps))
-        batch = Batch(self.table, self.network.model, [s.rows for s in steps], [s.key for s in steps])
+        batch = Batch(
+            self.table,
+            self.network.model,
+            [s.rows for s in steps],
+            [s.key for s in steps],
+            steps[0].draws_by_number,
+        )
         masked, scales = batch.masked.segments, tally.scales[devices]
         counts = torch.from_numpy(masked.sizes).to(scales, non_blocking=True)
         for_norms = training.clip_norm is not None or training.loss_scale > 1
