@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from cfl.attribution.settings import AttributionConfig
 from cfl.config.plugins import Plugin, Slot, slot_field
 from cfl.defences.settings import DEFENCES, REGULARIZER, REPLAY
-from cfl.federated.settings import CheckpointConfig, FederatedConfig, WarmupConfig
+from cfl.federated.settings import CheckpointConfig, FederatedConfig, PrivacyConfig, WarmupConfig
 from cfl.report.settings import WandbConfig
 from cfl.runtime.settings import FabricConfig
 from cfl.tasks.settings import MODEL
@@ -47,6 +47,7 @@ class FitConfig:
     regularizer: Plugin | None = slot_field(REGULARIZER)  # noqa: RUF009
     defences: list[Plugin] = field(default_factory=list, metadata={"slot": DEFENCES, "many": True})
     callbacks: list[Plugin] = field(default_factory=list, metadata={"slot": CALLBACKS, "many": True})
+    privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
     attribution: AttributionConfig = field(default_factory=AttributionConfig)
     fabric: FabricConfig = field(default_factory=FabricConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

@@ -90,6 +90,27 @@ class Engine(ABC):
         In `training` the rows form one batch with dropout, and BatchNorm's statistics move.
         """
 
+    def shares(
+        self, groups: Sequence[np.ndarray], directions: Sequence[Tensor], key: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each group of rows: its loss sum, and that sum's slope along each flat direction, by tensor.
+
+        The slopes are float64 [group, direction, tensor], with zeros for buffers. No gradient is kept.
+        """
+        sums, slopes = (
+            np.zeros(len(groups)),
+            np.zeros((len(groups), len(directions), len(self.weights.sizes))),
+        )
+        for i, rows in enumerate(groups):
+            found, gradient = self.gradient(rows, key)
+            sums[i] = found.sums.sum()
+            for j, direction in enumerate(directions):
+                dots = [
+                    part.sum(dtype=torch.float64) for part in (gradient * direction).split(self.weights.sizes)
+                ]
+                slopes[i, j] = torch.stack(dots).cpu().numpy() * found.counts.sum()
+        return sums, slopes
+
     def work(self, jobs: Sequence[DeviceJob]) -> Work:
         """An estimate from shapes alone, so that every rank reaches the same one."""
         return Work([self.data.work(np.concatenate([step.rows for step in job.steps])) for job in jobs])

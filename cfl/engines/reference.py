@@ -7,14 +7,16 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
 from cfl.engines.base import Engine, Evaluation
 from cfl.engines.jobs import CohortUpdate, DeviceJob, LocalStep
-from cfl.engines.penalties import NormPull, Penalty
+from cfl.engines.penalties import NormPull, Penalty, QuadraticPull, Teacher, shrinkage
 from cfl.runtime.modes import evaluating, seeded
 from cfl.runtime.weights import Weights, norm
 from cfl.tasks.base import Batch, Measures, Task, wrong_loss
@@ -26,7 +28,15 @@ class ReferenceEngine(Engine):
     @cached_property
     def client(self) -> Task:
         """The model that each device trains in turn."""
-        return copy.deepcopy(self.task)
+        return self._copy()
+
+    @cached_property
+    def teacher(self) -> Task:
+        return self._copy()
+
+    def _copy(self) -> Task:
+        """Frozen parameters are shared."""
+        return copy.deepcopy(self.task, {id(p): p for p in self.task.parameters() if not p.requires_grad})
 
     @cached_property
     def client_weights(self) -> Weights:
@@ -56,13 +66,17 @@ class ReferenceEngine(Engine):
     ) -> Iterator[tuple[Tensor, float, int, float]]:
         """Each device's delta, loss sum and count, and the delta's norm if it is clipped."""
         server, bound = self.weights.flat(), self.training.delta_clip_norm
+        pull = shrinkage(penalties, self.training.lr)
+        terms = [each for each in penalties if not isinstance(each, QuadraticPull)]
         for job in jobs:
             self.client_weights.load(server)
             for mine, theirs in zip(self.client.buffers(), self.task.buffers(), strict=True):
                 mine.copy_(theirs)
             loss_sum, count, scale = 0.0, 0, self.training.loss_scale
             for step in job.steps:
-                step_sum, step_count, scale = self._client_step(step, penalties, scale)
+                step_sum, step_count, scale = self._client_step(step, terms, scale)
+                if pull is not None:
+                    self._shrink(*pull)
                 loss_sum, count = loss_sum + step_sum, count + step_count
             delta = self.client_weights.flat().sub_(server)
             size = float(norm(delta.split(4096 << 8))) if bound else 0.0
@@ -80,7 +94,7 @@ class ReferenceEngine(Engine):
                 torch.autocast(device.type, training.autocast, enabled=training.autocast is not None),
             ):
                 sums, counts = self.client.checked_loss(batch)
-                loss = sums.sum() / counts.sum() + sum(self._value(each, batch) for each in penalties)
+                loss = sums.sum() / counts.sum() + sum(self._value(each, step, batch) for each in penalties)
             grads = _gradients(loss * scale, tensors)
             size = float(norm(grads)) / scale
             if math.isfinite(size) or scale <= 1:
@@ -92,12 +106,35 @@ class ReferenceEngine(Engine):
             torch._foreach_add_(tensors, grads, alpha=-training.lr * clip / scale)
         return float(sums.detach().sum()) if math.isfinite(size) else math.nan, int(counts.sum()), scale
 
-    def _value(self, penalty: Penalty, batch: Batch) -> Tensor | float:
+    def _value(self, penalty: Any, step: LocalStep, batch: Batch) -> Tensor | float:
         parameters = self.client_weights.parameters
         if isinstance(penalty, NormPull):
             centres = self.weights.views(penalty.centre)
             return penalty.strength * norm(value - centres[name] for name, value in parameters.items())
+        if isinstance(penalty, Teacher):
+            with seeded(step.key, self.weights.device):  # the same dropout as in the loss
+                mine = self.client.logits(batch)
+            theirs = self._teacher_logits(penalty.weights, batch)
+            wide = (each.to(penalty.weights.dtype) / penalty.temperature for each in (mine, theirs))
+            divergence = kl_div(
+                *(each.log_softmax(1) for each in wide), reduction="batchmean", log_target=True
+            )
+            return penalty.strength * penalty.temperature**2 * divergence
         return penalty(self.client.network(), parameters, batch)
+
+    def _teacher_logits(self, weights: Tensor, batch: Batch) -> Tensor:
+        Weights(self.teacher.network()).load(weights)
+        with torch.no_grad(), evaluating(self.teacher):
+            return self.teacher.logits(batch)
+
+    @torch.no_grad()
+    def _shrink(self, centre: Tensor, share: Tensor | float) -> None:
+        centres, shares = (
+            self.weights.views(centre),
+            self.weights.views(share) if isinstance(share, Tensor) else {},
+        )
+        for name, parameter in self.client_weights.parameters.items():
+            parameter.lerp_(centres[name], shares.get(name, share))
 
     def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
         with torch.no_grad(), evaluating(self.task):

@@ -129,3 +129,8 @@ class CheckpointConfig:
 
     def __post_init__(self) -> None:
         at_least(0, "checkpoint", self, "every_seconds")
+
+
+@dataclass
+class PrivacyConfig:
+    """User-level differential privacy."""

@@ -51,6 +51,12 @@ class Task(LightningModule):
         """Further scores by name, such as `accuracy`: each example's sum over the terms of its loss."""
         return {}
 
+    def logits(self, batch: Batch) -> Tensor:
+        """For distillation: the logits behind each term of the loss, as [term, class]."""
+        raise CflError(
+            f"Distillation needs logits. Make {type(self.network()).__name__} a cfl.Task with logits(batch)."
+        )
+
     def save_model(self, folder: Path, data: Any) -> None:
         """Write the model into `folder`, with the tokeniser if the data has one."""
         state = self.network().state_dict()

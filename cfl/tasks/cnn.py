@@ -51,12 +51,13 @@ class CNN(Task):
         used, which = head.unique(return_inverse=True)
         return torch.stack([self.heads[i](x) for i in used.tolist()])[which, torch.arange(len(x))]
 
+    def logits(self, batch: dict[str, Tensor]) -> Tensor:
+        return self(batch["image"], batch.get("head"))
+
     def loss(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Each example's cross-entropy in nats, and a count of 1."""
-        logits = self(batch["image"], batch.get("head"))
-        return F.cross_entropy(logits.double(), batch["label"], reduction="none"), torch.ones_like(
-            batch["label"]
-        )
+        terms = F.cross_entropy(self.logits(batch).double(), batch["label"], reduction="none")
+        return terms, torch.ones_like(batch["label"])
 
     def _drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout, self.training)

@@ -9,16 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 
 from cfl.data.sizes import ScratchSize, scratch_size
-from cfl.data.tokens import IGNORE
+from cfl.data.tokens import IGNORE, PackedText, TokenTable
 from cfl.errors import CflError, require
 from cfl.runtime import files
-from cfl.tasks.base import Task
 from cfl.tasks.settings import MaskedLMOptions
+from cfl.tasks.text import TextTask
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +27,13 @@ log = logging.getLogger(__name__)
 POSITIONWISE_HEADS = {"bert", "distilbert", "roberta", "xlm-roberta"}
 
 
-class MaskedLM(Task):
+class MaskedLM(TextTask):
     """A masked LM whose loss is cross-entropy in nats per masked token.
 
     Args:
         name: A hub name, a folder, or `scratch:SIZE`.
         dropout: Replaces every dropout rate of the model; None keeps its own.
     """
-
-    net: Any
-    """The Hugging Face model, once `setup_data` has built it."""
 
     def __init__(self, name: str = MaskedLMOptions.name, dropout: float | None = None) -> None:
         super().__init__()
@@ -89,13 +87,13 @@ class MaskedLM(Task):
         with self.net.base_model.register_forward_hook(keep_masked):
             return self.net(**inputs).logits
 
-    def loss(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Each example's summed cross-entropy, and its number of masked tokens."""
-        masked = batch["labels"] != IGNORE
-        logits = self(batch)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        terms = nn.functional.cross_entropy(logits, batch["labels"][masked], reduction="none").double()
-        return terms.new_zeros(masked.shape).masked_scatter(masked, terms).sum(1), masked.sum(1)
+    def packed(self, table: TokenTable, rows: np.ndarray, keys: np.ndarray | int | None) -> PackedText:
+        return table.packed(rows, keys)
+
+    def expected_terms(self, table: TokenTable, lengths: np.ndarray) -> np.ndarray:
+        chance = table.mask_probability
+        # Rounded, since a power's last bit differs between CPUs.
+        return np.rint(1024 * (chance * (lengths - 2) + (1 - chance) ** (lengths - 2))) / 1024
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """For a Trainer. `fit` trains devices with plain SGD."""

@@ -21,6 +21,7 @@ from cfl.engines.fast.network import Network
 from cfl.engines.fast.segments import starts_of
 from cfl.engines.jobs import CohortUpdate, DeviceJob
 from cfl.engines.penalties import NormPull, Penalty
+from cfl.engines.reference import ReferenceEngine
 from cfl.runtime import hardware, heap
 from cfl.runtime.stateful import overrides
 from cfl.tasks.base import Task
@@ -54,17 +55,18 @@ class FastEngine(Engine):
 
     def __init__(
         self,
-        module: Task,
+        task: Task,
         data: FederatedData,
         training: LocalTraining,
         eval_batch_size: int = 256,
         memory_budget_mb: int | None = None,
     ) -> None:
-        super().__init__(module, data, training, eval_batch_size)
+        super().__init__(task, data, training, eval_batch_size)
         assert isinstance(data, TokenBatches)
         self.table, self.memory_budget_mb = data.table, memory_budget_mb
+        self.reference = ReferenceEngine(task, data, training, eval_batch_size)
         self.parameters = list(self.weights.parameters.values())
-        self.network = Network(Architecture.of(module.net))
+        self.network = Network(Architecture.of(task.net))
         model_bytes = sum(parameter.nbytes for parameter in self.parameters)
         # Under a small budget, trimming as often would fault each device's memory in anew.
         self.heap_allowance = max(self.budget_bytes, hardware.cpu_budget(model_bytes))
@@ -80,6 +82,8 @@ class FastEngine(Engine):
         return hardware.automatic_budget(self.network.model.words.weight.device, model_bytes)
 
     def train(self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()) -> CohortUpdate:
+        if not self._covers(penalties):
+            return self.reference.train(jobs, penalties)
         cohort, total, tallies = self._cohort(penalties), self.weights.zeros(), []
         with self._planning() as planner:
             for group in planner.groups(jobs, cohort.mu > 0, summed=True):
@@ -94,6 +98,9 @@ class FastEngine(Engine):
     def deltas(
         self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()
     ) -> Iterator[tuple[list[int], CohortUpdate]]:
+        if not self._covers(penalties):
+            yield from self.reference.deltas(jobs, penalties)
+            return
         cohort = self._cohort(penalties)
         with self._planning() as planner:
             groups = list(planner.groups(jobs, cohort.mu > 0, summed=False))
@@ -111,7 +118,11 @@ class FastEngine(Engine):
             return planner.work(jobs) if jobs else Work([])
 
     def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
-        return Evaluation(*self._packed_losses(rows, key, None))
+        return (
+            Evaluation(*self._packed_losses(rows, None, None))
+            if key is None
+            else self.reference.evaluate(rows, key)
+        )
 
     def gradient(
         self, rows: np.ndarray, key: int | None = None, *, training: bool = False
@@ -140,6 +151,9 @@ class FastEngine(Engine):
                 sums[part] = np.add.reduceat(losses.cpu().numpy(), starts_of(batch.targets))
                 counts[part] = batch.targets
         return sums, counts
+
+    def _covers(self, penalties: Sequence[Penalty]) -> bool:
+        return len(penalties) < 2 and all(isinstance(each, NormPull) for each in penalties)
 
     def _cohort(self, penalties: Sequence[Penalty]) -> Cohort:
         pull = next((penalty for penalty in penalties if isinstance(penalty, NormPull)), None)

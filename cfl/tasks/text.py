@@ -1,0 +1,57 @@
+"""What the tasks around a Hugging Face transformer share, and all that the fast engine asks of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfl.data.tokens import IGNORE, PackedText, TokenTable
+from cfl.runtime.stateful import overrides
+from cfl.tasks.base import Batch, Measures, Task
+
+
+class TextTask(Task):
+    """The loss is cross-entropy at the scored positions: those whose label is not `IGNORE`."""
+
+    net: Any
+    """The transformers model, with any adapter's layers inside it, once `setup_data` has built it."""
+    has_accuracy = False
+    """Whether the share of labels that get the largest logit is reported as `accuracy`."""
+
+    def packed(self, table: TokenTable, rows: np.ndarray, keys: np.ndarray | int | None) -> PackedText:
+        """The model's input for `rows`. Each label stands at the position whose logits predict it."""
+        raise NotImplementedError
+
+    def expected_terms(self, table: TokenTable, lengths: np.ndarray) -> np.ndarray:
+        """About how many positions are scored in rows of these lengths: the same number on any CPU."""
+        raise NotImplementedError
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self(batch)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each example's summed cross-entropy, and its number of scored positions."""
+        measures = self._measure(batch, False)
+        return measures.sums, measures.counts
+
+    def scores(self, batch: Batch) -> Mapping[str, Tensor]:
+        return self._measure(batch, True).scores if self.has_accuracy else {}
+
+    def measure(self, batch: Batch) -> Measures:
+        changed = any(overrides(self, TextTask, method) for method in ("loss", "scores"))
+        return super().measure(batch) if changed else self._measure(batch, self.has_accuracy)
+
+    def _measure(self, batch: Batch, accuracy: bool) -> Measures:
+        scored, logits = batch["labels"] != IGNORE, self.logits(batch)
+        logits, labels = logits.to(torch.promote_types(logits.dtype, torch.float32)), batch["labels"][scored]
+        terms = nn.functional.cross_entropy(logits, labels, reduction="none").double()
+
+        def by_example(values: Tensor) -> Tensor:
+            return terms.new_zeros(scored.shape).masked_scatter(scored, values.double()).sum(1)
+
+        scores = {"accuracy": by_example(logits.argmax(1) == labels)} if accuracy else {}
+        return Measures(by_example(terms), scored.sum(1), scores, terms)
