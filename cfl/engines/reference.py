@@ -115,10 +115,10 @@ class ReferenceEngine(Engine):
             with seeded(step.key, self.weights.device):  # the same dropout as in the loss
                 mine = self.client.logits(batch)
             theirs = self._teacher_logits(penalty.weights, batch)
-            wide = (each.to(penalty.weights.dtype) / penalty.temperature for each in (mine, theirs))
-            divergence = kl_div(
-                *(each.log_softmax(1) for each in wide), reduction="batchmean", log_target=True
+            mine, theirs = (
+                (x.to(penalty.weights.dtype) / penalty.temperature).log_softmax(1) for x in (mine, theirs)
             )
+            divergence = kl_div(mine, theirs, reduction="batchmean", log_target=True)
             return penalty.strength * penalty.temperature**2 * divergence
         return penalty(self.client.network(), parameters, batch)
 

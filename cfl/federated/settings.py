@@ -134,3 +134,5 @@ class CheckpointConfig:
 @dataclass
 class PrivacyConfig:
     """User-level differential privacy."""
+
+    clip_norm: float | None = None

@@ -129,7 +129,7 @@ class MaskedLM(TextTask):
         _set_vocab_size(self.net)
 
 
-def default_rate(module: Task) -> float:
+def default_rate(module: nn.Module) -> float:
     """1.5e-3 up to width 128. It falls with the square of the width, to about 4e-5 for BERT-base."""
     width = module.net.config.hidden_size if isinstance(module, MaskedLM) else 128
     return 1.5e-3 * min(1.0, 128 / width) ** 2
