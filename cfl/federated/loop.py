@@ -111,6 +111,10 @@ class Simulation:
         self.state.rounds.append(dict(record))
         notify("on_round_end", done)
 
+    def facts(self) -> dict[str, Any]:
+        """What the parts add to summary.json."""
+        return {}
+
     def served(self, weights: Tensor) -> Tensor:
         """The model that is evaluated and saved while the server holds `weights`."""
         for defence in self.parts.defences:
