@@ -37,11 +37,14 @@ def from_files(source: str, reading: Reading, found: Notes) -> Path:
     return _cached(content, reading, build)
 
 
-def from_stream(options: synthetic.SyntheticOptions, seed: int, windowing: Windowing) -> Path:
-    """The cache folder of the synthetic stream's rows, up to the end of the last window."""
+def from_stream(
+    options: synthetic.SyntheticOptions, seed: int, windowing: Windowing, chosen: Reading | None = None
+) -> Path:
+    """The cache folder of the synthetic stream's rows to the last window's end, with `chosen`'s label and group."""
     start, length = windowing.start_time(), windowing.window_length
     assert start is not None and length is not None
-    end, reading = length.after(start, windowing.windows), Reading()
+    end, chosen = length.after(start, windowing.windows), chosen or Reading()
+    reading = Reading(label_column=chosen.label_column, group_column=chosen.group_column)
 
     def build(folder: Path) -> None:
         table = synthetic.generate(options, seed=seed, start=start, end=end)
@@ -54,6 +57,8 @@ def from_stream(options: synthetic.SyntheticOptions, seed: int, windowing: Windo
 
 
 def _cached(content: object, reading: Reading, build: Callable[[Path], None]) -> Path:
-    folder = cached("rows", [CACHE_FORMAT, __version__, content, asdict(reading)], build)
+    unused = {f"{role}_column" for role in ("label", "group") if role not in reading.columns}
+    settings = {key: value for key, value in asdict(reading).items() if key not in unused}
+    folder = cached("rows", [CACHE_FORMAT, __version__, content, settings], build)
     pa.default_memory_pool().release_unused()
     return folder

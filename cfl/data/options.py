@@ -103,6 +103,8 @@ class Reading:
     quoting: bool = True
     encoding: str | None = None
     skip_bad_rows: bool = False
+    label_column: str | None = None
+    group_column: str | None = None
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)
@@ -124,15 +126,17 @@ class Reading:
         roles: dict[str, str] = {}
         for role, name in self.columns.items():
             other = roles.setdefault(name, role)
-            require(other == role, f"--data.{other}_column and --data.{role}_column are both {name}.")
+            require(
+                role in (other, "group"), f"--data.{other}_column and --data.{role}_column are both {name}."
+            )
 
     @property
     def columns(self) -> dict[str, str]:
         """The column for each role. Ready-made windows take the place of time."""
         when = {"time": self.time_column} if self.window_column is None else {"window": self.window_column}
-        split = {} if self.split_column is None else {"split": self.split_column}
-        names = {"device": self.device_column, **when, "text": self.text_column, **split}
-        return {role: str(name) for role, name in names.items()}
+        optional = {"split": self.split_column, "label": self.label_column, "group": self.group_column}
+        names = {"device": self.device_column, **when, "text": self.text_column, **optional}
+        return {role: str(name) for role, name in names.items() if name is not None}
 
     @property
     def delimiter(self) -> str | None:

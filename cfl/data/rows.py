@@ -6,7 +6,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -36,17 +36,21 @@ class SourceRows:
     """Usable rows in the source's order, memory-mapped."""
 
     table: pa.Table
-    """`device` (a position in `device_ids`), `text`, a `hash` of both, `time` or `window`, and perhaps `split`."""
+    """`device` (a position in `device_ids`), `text`, a `hash` of both, `time` or `window`, and perhaps `split`,
+    `label` and `group` (positions in `label_names` and `group_names`, or -1 where the row has none)."""
     device_ids: list[str]
     """Sorted."""
     window_labels: list[str]
     notes: Notes
+    label_names: list[str] = field(default_factory=list)
+    """Sorted, as are `group_names`."""
+    group_names: list[str] = field(default_factory=list)
 
     @classmethod
     def load(cls, folder: Path) -> SourceRows:
         with reading_cache(folder):
             facts = json.loads((folder / "rows.json").read_text())
-        return cls(load_table(folder), facts["device_ids"], facts["window_labels"], Notes(**facts["notes"]))
+        return cls(load_table(folder), **{**facts, "notes": Notes(**facts["notes"])})
 
     def column(self, name: str) -> np.ndarray | None:
         return self.table[name].to_numpy() if name in self.table.column_names else None
@@ -85,12 +89,12 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
     )
     table = pa.concat_tables(pa.table(chunk.columns) for chunk in kept)
     labels: dict[str, list[str]] = {"window": []}
-    for role in {"device", "window"} & reading.columns.keys():
+    for role in {"device", "window", "label", "group"} & reading.columns.keys():
         encoded = table[role].dictionary_encode().combine_chunks()
         names = _as_meant(encoded.dictionary, notes) if role == "device" else encoded.dictionary
         order = pc.sort_indices(names).to_numpy()
         labels[role] = names.take(order).to_pylist()
-        codes = np.argsort(order).astype(np.int32)[encoded.indices.to_numpy()]
+        codes = np.append(np.argsort(order), -1).astype(np.int32)[encoded.indices.fill_null(-1).to_numpy()]
         table = table.drop_columns(role).append_column(role, pa.array(codes))
     of_device = _hashes([name.encode() for name in labels["device"]])[table["device"].to_numpy()]
     hashes = rng.mix(table["hash"].to_numpy(), of_device)
@@ -99,6 +103,7 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
     with (folder / "rows.arrow").open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
     facts = {"device_ids": labels["device"], "window_labels": labels["window"], "notes": asdict(notes)}
+    facts |= {f"{role}_names": labels[role] for role in ("label", "group") if role in labels}
     (folder / "rows.json").write_text(json.dumps(facts))
 
 
@@ -119,10 +124,19 @@ def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
                 )
             chunk = _keep(chunk, (sizes > 0) & ~long)
             chunk.columns[role] = _normalised(chunk.columns[role])
+    for role in {"label", "group"} & chunk.columns.keys():
+        chunk.columns[role] = _categories(chunk.columns[role])
     if "split" in chunk.columns:
         chunk = _read_splits(chunk, reading, notes)
     chunk.columns["hash"] = pa.array(_hashes(chunk.columns["text"].cast(pa.large_binary()).to_pylist()))
     return chunk
+
+
+def _categories(values: pa.Array) -> pa.Array:
+    """Labels or groups, with 3.0 read as 3 and an empty one as missing."""
+    values = _normalised(pc.utf8_trim_whitespace(values.fill_null("")))
+    values = pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1")
+    return pc.if_else(pc.equal(values, ""), None, values)
 
 
 def _hashes(values: list[bytes]) -> np.ndarray:

@@ -37,8 +37,11 @@ FORMER_DEFAULTS = {1: {"attribution.probe_size": 256}}
 
 OUTPUTS = (
     *(f"{name}.parquet" for name in ("losses", "*_losses", "rounds", "buffers", "accuracy", "attribution*")),
+    *(f"{name}.parquet" for name in ("score_*", "words", "groups")),
     "model",
     "model.safetensors",
+    "tokenizer",
+    "base",
 )
 
 Status = Literal["new", "running", "stopped", "failed", "finished"]

@@ -102,7 +102,7 @@ def _layout(head: list[str], source: SourceFile, reading: Reading) -> Layout:
         for s in separators
     }
     shapes = {separator: _usual_width(rows) for separator, rows in tables.items()}
-    ranked = sorted(tables, key=lambda s: (shapes[s][1] < len(wanted), -shapes[s][0]))
+    ranked = sorted(tables, key=lambda s: (shapes[s][1] < len(set(wanted.values())), -shapes[s][0]))
     if not named:
         return _numbered_layout(ranked[0], tables[ranked[0]], shapes[ranked[0]][1], source, wanted)
 
