@@ -55,7 +55,7 @@ class Assembly:
         self.simulation.state.callbacks = self.callbacks = self._callbacks()
         if ranks.is_rank_zero:
             facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
-            folder.begin("fit", config, data.fingerprint, **facts)
+            folder.begin("fit", config, data.fingerprint, task=task.kind, **facts)
 
     def complete(self, stop: StopRequest) -> None:
         """Warm up or continue, train, and write the results."""

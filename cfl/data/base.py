@@ -105,6 +105,10 @@ class FederatedData(ABC):
         """The cost of training on `rows`, in any unit. The reference engine balances ranks by it."""
         return len(rows)
 
+    def groups(self, rows: np.ndarray) -> list[str] | None:
+        """A trait of each row to split forgetting by, with "" where a row has none; None if there is no such trait."""
+        return None
+
     def describe(self) -> dict[str, Any]:
         """Facts for the run folder, such as rows dropped and why. JSON values, and no user text."""
         return {}

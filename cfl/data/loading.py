@@ -47,7 +47,7 @@ def from_stream(
     reading = Reading(label_column=chosen.label_column, group_column=chosen.group_column)
 
     def build(folder: Path) -> None:
-        table = synthetic.generate(options, seed=seed, start=start, end=end)
+        table = synthetic.generate(options, seed=seed, start=start, end=end, labelled=reading != Reading())
         chunks = tables.read_table(table, SourceFile(Path("synthetic")), reading)
         rows.write(folder, chunks, "The synthetic stream", reading, Notes())
 

@@ -46,12 +46,16 @@ class TextData(TokenBatches, FederatedData):
         text_column: The column of text.
         window_column: A column of ready-made windows, in place of timestamps.
         split_column: A column of train, test, validation or warmup, in place of the split by time.
+        label_column: The column of labels, of any type, for Classifier. The synthetic stream has intent
+            and domain.
+        group_column: A column with any trait of a row, such as its locale, to split forgetting by.
         start: Where window 1 starts, as an ISO date or a value of window_column. Earlier text is for the
             vocabulary and warm-up. Null sets some aside.
         windows: The number of windows.
         window_length: Such as 5w, 7d, 6mo or 1y. Null divides the time evenly, and is 5w for synthetic.
         test_length: The part that ends each window and is held out. Null is a fifth of the window.
         max_test_examples: The most test examples in each window; null keeps all.
+        test_masks: How many maskings of each test row are scored, for a masked LM.
         validation_fraction: The share of each window's training rows held out for choosing rates.
         shuffle_time: The control without drift: texts move between windows, and each device's counts stay.
         max_devices: Draw this many devices; null keeps all.
@@ -82,11 +86,14 @@ class TextData(TokenBatches, FederatedData):
         text_column: str = "text",
         window_column: str | None = None,
         split_column: str | None = None,
+        label_column: str | None = None,
+        group_column: str | None = None,
         start: str | None = None,
         windows: int = 10,
         window_length: str | None = None,
         test_length: str | None = None,
         max_test_examples: int | None = None,
+        test_masks: int = 1,
         validation_fraction: float = 0.0,
         shuffle_time: bool = False,
         max_devices: int | None = None,
@@ -109,13 +116,14 @@ class TextData(TokenBatches, FederatedData):
             not isinstance(source, str) or source.strip(), "--data.source is empty. Give a file or synthetic."
         )
         columns = (device_column, time_column, text_column, window_column, split_column)
-        self.reading = Reading(
-            *columns, time_format, day_first, timezone, separator, quoting, encoding, skip_bad_rows
-        )
+        forms = (time_format, day_first, timezone, separator, quoting, encoding, skip_bad_rows)
+        self.reading = Reading(*columns, *forms, label_column=label_column, group_column=group_column)
         if self.is_synthetic:
             require(
-                self.reading.columns == Reading().columns,
-                "The synthetic stream has no columns to choose. Name your file with --data.source.",
+                Reading(*columns).columns == Reading().columns
+                and {label_column, group_column} <= {None, *stream.LABEL_COLUMNS},
+                "The synthetic stream has no columns to choose, but for intent or domain as the label or the "
+                "group. Name your file with --data.source.",
             )
             start, window_length = start or stream.START.isoformat(), window_length or "5w"
         self.windowing = Windowing(
@@ -131,6 +139,8 @@ class TextData(TokenBatches, FederatedData):
         require(
             max_tokens is None or max_tokens >= 3, f"--data.max_tokens must be 3 or more, not {max_tokens}."
         )
+        require(1 <= test_masks <= 100, f"--data.test_masks must be from 1 to 100, not {test_masks}.")
+        self.test_masks = test_masks
         self.tokenizer_name, self.max_tokens, self.cut_vocabulary = tokenizer, max_tokens, cut_vocabulary
         self.synthetic = synthetic
 
@@ -140,11 +150,11 @@ class TextData(TokenBatches, FederatedData):
 
         found = Notes()
         if self.is_synthetic:
-            source = loading.from_stream(self.synthetic, self.sampling.seed, self.windowing)
+            source = loading.from_stream(self.synthetic, self.sampling.seed, self.windowing, self.reading)
         else:
             name = self.source if isinstance(self.source, str) else store_table(self.source)
             source = loading.from_files(name, self.reading, found)
-        for stale in ("tokenizer", "_text_column"):
+        for stale in ("tokenizer", "_source"):
             vars(self).pop(stale, None)
         pretrained, learned_pieces = self._choose_tokenizer(getattr(model, "tokenizer_name", None))
         self._max_tokens = min(self._longest, self.max_tokens or self._longest)
@@ -202,15 +212,20 @@ class TextData(TokenBatches, FederatedData):
 
     def texts(self, rows: np.ndarray) -> list[str]:
         """The text of each of `rows`, in full."""
-        return [
-            self._text_column[row].as_py() for row in self._source_rows[np.asarray(rows, np.int64)].tolist()
-        ]
+        column = self._source.table["text"]
+        return [column[row].as_py() for row in self._source_rows[np.asarray(rows, np.int64)].tolist()]
+
+    def groups(self, rows: np.ndarray) -> list[str] | None:
+        if (codes := self._source.column("group")) is None:
+            return None
+        names = np.array([*self._source.group_names, ""], object)
+        return names[codes[self._source_rows[np.asarray(rows, np.int64)]]].tolist()
 
     @cached_property
-    def _text_column(self) -> Any:
-        from cfl.data.rows import load_table
+    def _source(self) -> Any:
+        from cfl.data.rows import SourceRows
 
-        return load_table(self._rows_folder)["text"]
+        return SourceRows.load(self._rows_folder)
 
     def headline(self) -> str:
         """The data in one sentence."""

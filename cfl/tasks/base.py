@@ -33,6 +33,8 @@ class Measures:
 class Task(LightningModule):
     """A LightningModule that `fit` can train. Only `loss` is required. It also trains under a Trainer."""
 
+    kind: str | None = None
+    """masked_lm, causal_lm or classifier, for those tasks and their subclasses. Reports choose their words by it."""
     tokenizer_name: str | None = None
     """For text: a hub name, a folder or scratch:SIZE. None learns a vocabulary from the warm-up text."""
 

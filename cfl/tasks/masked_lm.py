@@ -35,6 +35,8 @@ class MaskedLM(TextTask):
         dropout: Replaces every dropout rate of the model; None keeps its own.
     """
 
+    kind = "masked_lm"
+
     def __init__(self, name: str = MaskedLMOptions.name, dropout: float | None = None) -> None:
         super().__init__()
         self.options = MaskedLMOptions(name, dropout)

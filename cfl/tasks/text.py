@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cfl.data.base import ranges
 from cfl.data.tokens import IGNORE, PackedText, TokenTable
+from cfl.data.words import words_at
 from cfl.runtime.stateful import overrides
 from cfl.tasks.base import Batch, Measures, Task
 
@@ -29,6 +31,14 @@ class TextTask(Task):
     def expected_terms(self, table: TokenTable, lengths: np.ndarray) -> np.ndarray:
         """About how many positions are scored in rows of these lengths: the same number on any CPU."""
         raise NotImplementedError
+
+    def words(self, data: Any, rows: np.ndarray, key: int | None) -> np.ndarray:
+        """The word that each term of the loss of `rows` belongs to, row by row. End-of-text is ""."""
+        table, lengths = data.table, data.table.lengths(rows)
+        ids = table.tokens[ranges(table.offsets[rows], lengths)]
+        ids = ids if data.kept_ids is None else data.kept_ids[ids]
+        scored = np.flatnonzero(self.packed(table, rows, key).labels != IGNORE)
+        return words_at(data.tokenizer.backend_tokenizer, ids, lengths, scored)
 
     def logits(self, batch: Batch) -> Tensor:
         return self(batch)

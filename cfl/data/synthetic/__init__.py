@@ -13,10 +13,12 @@ from typing import Any
 
 from cfl.errors import require
 
-__all__ = ["START", "VERSION", "SyntheticOptions", "generate"]
+__all__ = ["LABEL_COLUMNS", "START", "VERSION", "SyntheticOptions", "generate"]
 
 START = datetime(2024, 1, 1, tzinfo=UTC)
 """The default start of window 1."""
+
+LABEL_COLUMNS = ("intent", "domain")
 
 VERSION = 1
 """Part of every cache key. Raise it whenever the same options and seed would give other rows."""
@@ -47,13 +49,15 @@ class SyntheticOptions:
         require(0 < self.rate < math.inf, f"--data.synthetic.rate must be above 0, not {self.rate}.")
 
 
-def generate(options: SyntheticOptions, *, seed: int, start: datetime, end: datetime) -> Any:
+def generate(
+    options: SyntheticOptions, *, seed: int, start: datetime, end: datetime, labelled: bool = False
+) -> Any:
     """A `pyarrow.Table` of (device_id, timestamp, text), from `warmup_weeks` before `start` up to `end`.
 
     Rows are in time order, and a week's do not depend on `end` or `warmup_weeks`. Times without a zone are
-    taken as UTC.
+    taken as UTC. `labelled` adds each request's intent and domain.
     """
     from cfl.data.synthetic.stream import stream
 
     start, end = (time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC) for time in (start, end))
-    return stream(options, seed, start, end)
+    return stream(options, seed, start, end, labelled)

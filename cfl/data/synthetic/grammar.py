@@ -23,6 +23,7 @@ class Grammar:
     domain_weights: np.ndarray
     domain_templates: list[list[int]]  # the rows of `templates` in each domain
     templates: np.ndarray  # (template, position) -> index into `slots`; padded with the empty slot, 0
+    labels: dict[str, list[str]]  # the intent and the domain of each template
     slots: list[str]
     words: dict[str, list[str]]
     seasons: dict[str, dict[int, list[str]]]
@@ -55,14 +56,16 @@ def load_grammar() -> Grammar:
     slots, rows, domain_templates = {"": 0}, list[list[int]](), []
     for domain in source["domains"].values():
         domain_templates.append(list(range(len(rows), len(rows) + len(domain["say"]))))
-        for template in domain["say"]:
+        for template in domain["say"].values():
             named = parts(f"{{opener}} {template} {{closer}}")
             rows.append([slots.setdefault(part, len(slots)) for part in named])
     width = max(map(len, rows))
+    intents = [(name, action) for name, domain in source["domains"].items() for action in domain["say"]]
     return Grammar(
         domain_weights=np.array([domain["weight"] for domain in source["domains"].values()], dtype=float),
         domain_templates=domain_templates,
         templates=np.array([row + [0] * (width - len(row)) for row in rows]),
+        labels={"intent": ["_".join(pair) for pair in intents], "domain": [name for name, _ in intents]},
         slots=list(slots),
         words={name: split(text) for name, text in source["words"].items()},
         seasons={

@@ -2,129 +2,130 @@
 #
 # In a template, (a|b|) is one of the alternatives, possibly none, and {name} is a phrase from `words`,
 # `seasons` or `trends`. Earlier templates and alternatives are commoner. Every request is wrapped in
-# {opener} and {closer}. All titles, bands, teams and places are random combinations of ordinary words.
+# {opener} and {closer}. A request's intent is its domain and its template's name, such as music_play_song.
+# All titles, bands, teams and places are random combinations of ordinary words.
 
 domains:
   music:
     weight: 16
     say:
-      - (play|put on|start|queue up|i want to hear|let me hear) {song}
-      - (play|put on|stream) {song} (in|on) the {room} speaker
-      - add {song} to my {mood} playlist
-      - (play|shuffle|find) (some|my|more) {mood} {genre}
-      - (play|put on|shuffle) (some|) {occasion} (music|songs|hits)
-      - (repeat|skip|like|download|show the lyrics to) {song}
-      - (turn|set) the volume (to|up to|down to) {digit}
+      play_song: (play|put on|start|queue up|i want to hear|let me hear) {song}
+      play_in_room: (play|put on|stream) {song} (in|on) the {room} speaker
+      add_to_playlist: add {song} to my {mood} playlist
+      play_genre: (play|shuffle|find) (some|my|more) {mood} {genre}
+      play_seasonal: (play|put on|shuffle) (some|) {occasion} (music|songs|hits)
+      song_action: (repeat|skip|like|download|show the lyrics to) {song}
+      set_volume: (turn|set) the volume (to|up to|down to) {digit}
   video:
     weight: 9
     say:
-      - (watch|play|resume|put on|find|record) {show}
-      - (show|play|find) the trailer for {film}
-      - (when|where|what time) is {film} (showing|playing) {day}
-      - (play|watch) episode {digit} of {show}
-      - (rent|buy|stream|book tickets for) {film}
-      - (how long is|who directed|who is in|how good is|tell me about) {film}
-      - is there a new (episode|season) of {show} {day}
+      watch_show: (watch|play|resume|put on|find|record) {show}
+      trailer: (show|play|find) the trailer for {film}
+      showtimes: (when|where|what time) is {film} (showing|playing) {day}
+      watch_episode: (play|watch) episode {digit} of {show}
+      get_film: (rent|buy|stream|book tickets for) {film}
+      film_facts: (how long is|who directed|who is in|how good is|tell me about) {film}
+      new_episode: is there a new (episode|season) of {show} {day}
   news:
     weight: 8
     say:
-      - (what is|give me|tell me|read me) the latest on {story}
-      - (any|is there any|play the) (news|updates|reports) (about|on) {story}
-      - (what happened with|tell me about|explain|what caused) {story}
-      - (read|play|give me) (the|my) {subject} (headlines|news|briefing)
+      latest: (what is|give me|tell me|read me) the latest on {story}
+      updates: (any|is there any|play the) (news|updates|reports) (about|on) {story}
+      explain: (what happened with|tell me about|explain|what caused) {story}
+      headlines: (read|play|give me) (the|my) {subject} (headlines|news|briefing)
   weather:
     weight: 6
     say:
-      - (will there be|is there any|should i expect|any chance of) {weather} {day}
-      - (what is|how is|tell me) the (weather|forecast|temperature) in {place} {day}
-      - (do i need|should i take|should i bring) {gear} {day}
-      - (how long will|when will) the {weather} (last|stop|start) in {place}
+      chance: (will there be|is there any|should i expect|any chance of) {weather} {day}
+      forecast: (what is|how is|tell me) the (weather|forecast|temperature) in {place} {day}
+      what_to_wear: (do i need|should i take|should i bring) {gear} {day}
+      duration: (how long will|when will) the {weather} (last|stop|start) in {place}
   sport:
     weight: 6
     say:
-      - (what is|tell me|give me) the score (in|of) {match}
-      - (when|what time|where|what channel) is {match}
-      - who (won|is winning|scored in|will win) {match}
-      - (show|read|give) me the {sport} (results|table|schedule|highlights)
+      score: (what is|tell me|give me) the score (in|of) {match}
+      schedule: (when|what time|where|what channel) is {match}
+      winner: who (won|is winning|scored in|will win) {match}
+      results: (show|read|give) me the {sport} (results|table|schedule|highlights)
   shopping:
     weight: 7
     say:
-      - (order|buy|find|how much is|track my order of|show reviews of) {product}
-      - (add|put) {goods} (to|on) (my|the) shopping list
-      - add {digit} (packs|bags|boxes|cans|bottles|jars) of {grocery} to (my|the) (basket|cart|list)
-      - (reorder|order more|we are out of|we need) {grocery} and {grocery}
-      - (are there|find|show me) (deals|offers|discounts) on {goods}
+      product: (order|buy|find|how much is|track my order of|show reviews of) {product}
+      add_to_list: (add|put) {goods} (to|on) (my|the) shopping list
+      add_to_basket: add {digit} (packs|bags|boxes|cans|bottles|jars) of {grocery} to (my|the) (basket|cart|list)
+      reorder: (reorder|order more|we are out of|we need) {grocery} and {grocery}
+      deals: (are there|find|show me) (deals|offers|discounts) on {goods}
   cooking:
     weight: 6
     say:
-      - (how do i make|find a recipe for|what goes in|how long do i cook|what goes with) {dish}
-      - (give me|find|show me|i need) (a|an easy|a quick|a healthy) recipe for {food}
-      - how many (grams|cups|spoons|ounces|calories) are in {number} (grams|cups|spoons|ounces) of {grocery}
-      - what can i (make|cook|bake) with {grocery} and {grocery}
+      dish: (how do i make|find a recipe for|what goes in|how long do i cook|what goes with) {dish}
+      recipe: (give me|find|show me|i need) (a|an easy|a quick|a healthy) recipe for {food}
+      convert: how many (grams|cups|spoons|ounces|calories) are in {number} (grams|cups|spoons|ounces) of {grocery}
+      ideas: what can i (make|cook|bake) with {grocery} and {grocery}
   listening:
     weight: 5
     say:
-      - (read|resume|continue|open|download) {book}
-      - (play|resume|subscribe to|find the latest episode of) {podcast}
-      - (go to|read|skip to) chapter {number} of {book}
-      - (tune to|play|listen to) {place} (radio|fm|talk radio)
+      book: (read|resume|continue|open|download) {book}
+      podcast: (play|resume|subscribe to|find the latest episode of) {podcast}
+      chapter: (go to|read|skip to) chapter {number} of {book}
+      radio: (tune to|play|listen to) {place} (radio|fm|talk radio)
   games:
     weight: 4
     say:
-      - (open|launch|start|let us play|resume) {game}
-      - (how do i beat|give me a hint for|load) level {number} (in|of) {game}
-      - tell me a (joke|story|riddle|fact|poem) about the {noun}
-      - (roll|throw) {digit} dice
+      open: (open|launch|start|let us play|resume) {game}
+      level: (how do i beat|give me a hint for|load) level {number} (in|of) {game}
+      joke: tell me a (joke|story|riddle|fact|poem) about the {noun}
+      dice: (roll|throw) {digit} dice
   travel:
     weight: 4
     say:
-      - (how do i get|how far is it|find a flight|book a train|get me a taxi|what is the traffic) to {destination}
-      - (find|book) a (hotel|room|table|tour|car) (in|near) {destination} for {day}
-      - (when is|what time is) the (next|first|last) (bus|train|ferry|tram) from {place} to {place}
-      - (where can i go|is it a good day for|find a place for) {outing} near {place}
+      route: (how do i get|how far is it|find a flight|book a train|get me a taxi|what is the traffic) to {destination}
+      booking: (find|book) a (hotel|room|table|tour|car) (in|near) {destination} for {day}
+      timetable: (when is|what time is) the (next|first|last) (bus|train|ferry|tram) from {place} to {place}
+      outing: (where can i go|is it a good day for|find a place for) {outing} near {place}
   calendar:
     weight: 5
     say:
-      - (how many days until|when is|what day is|what should i plan for) {occasion}
-      - remind me to {chore} {day}
-      - (add|schedule|cancel|move) (the|my) {meeting} with {contact} {day} at {hour}
-      - remind me to {errand} at {hour} {daypart}
-      - what (is on|do i have on|is next on) my (calendar|schedule|agenda) {day}
+      occasion: (how many days until|when is|what day is|what should i plan for) {occasion}
+      remind_chore: remind me to {chore} {day}
+      meeting: (add|schedule|cancel|move) (the|my) {meeting} with {contact} {day} at {hour}
+      remind_errand: remind me to {errand} at {hour} {daypart}
+      agenda: what (is on|do i have on|is next on) my (calendar|schedule|agenda) {day}
   home:
     weight: 6
     say:
-      - (turn|switch) (on|off) the {room} {appliance}
-      - (turn|switch) (on|off|up|down) the {climate} in the {room}
-      - (set|make|turn|change) the {room} (lights|lamp) (to|) {colour}
-      - (dim|brighten|set) the {room} lights to {number} percent
-      - (lock|unlock|open|close|check) the (front|back|garage|side|garden) (door|gate|window|camera)
+      appliance: (turn|switch) (on|off) the {room} {appliance}
+      climate: (turn|switch) (on|off|up|down) the {climate} in the {room}
+      light_colour: (set|make|turn|change) the {room} (lights|lamp) (to|) {colour}
+      brightness: (dim|brighten|set) the {room} lights to {number} percent
+      door: (lock|unlock|open|close|check) the (front|back|garage|side|garden) (door|gate|window|camera)
   timers:
     weight: 5
     say:
-      - (set|start) a timer for {number} (minutes|seconds|hours)
-      - (set an alarm for|wake me up at|change my alarm to) {hour} (thirty|fifteen|forty five|) {daypart}
-      - (set|start|cancel|pause|check) (the|my|a) {grocery} timer
-      - (cancel|snooze|stop|delete) (my|the) {hour} o clock alarm
+      set_timer: (set|start) a timer for {number} (minutes|seconds|hours)
+      set_alarm: (set an alarm for|wake me up at|change my alarm to) {hour} (thirty|fifteen|forty five|) {daypart}
+      named_timer: (set|start|cancel|pause|check) (the|my|a) {grocery} timer
+      cancel_alarm: (cancel|snooze|stop|delete) (my|the) {hour} o clock alarm
   messages:
     weight: 3
     say:
-      - (call|phone|ring|video call) {contact} (at home|at work|on speaker|)
-      - (tell|text|message|email) {contact} (that|) {message}
-      - (read|play|do i have) (any|my|new) (messages|emails|voicemail) from {contact}
+      call: (call|phone|ring|video call) {contact} (at home|at work|on speaker|)
+      send: (tell|text|message|email) {contact} (that|) {message}
+      read: (read|play|do i have) (any|my|new) (messages|emails|voicemail) from {contact}
   questions:
     weight: 4
     say:
-      - (what is|who started|how do i join|why is everyone talking about|show me) {craze}
-      - (how do you say|translate) {noun} (in|into) {language}
-      - (how do you spell|define|what is the opposite of|what rhymes with) {adjective}
-      - what is {number} (times|plus|minus|divided by) {number}
-      - (how big|how old|how heavy|how fast|how tall) is (a|the) {noun}
+      craze: (what is|who started|how do i join|why is everyone talking about|show me) {craze}
+      translate: (how do you say|translate) {noun} (in|into) {language}
+      word: (how do you spell|define|what is the opposite of|what rhymes with) {adjective}
+      sum: what is {number} (times|plus|minus|divided by) {number}
+      size: (how big|how old|how heavy|how fast|how tall) is (a|the) {noun}
   health:
     weight: 2
     say:
-      - (start|log|track|plan) a {number} minute {exercise} (workout|session|class)
-      - (what helps with|how do i treat|what are the signs of) {ailment}
-      - how (many steps did i take|long did i sleep|far did i walk) (today|yesterday|last week)
+      workout: (start|log|track|plan) a {number} minute {exercise} (workout|session|class)
+      ailment: (what helps with|how do i treat|what are the signs of) {ailment}
+      activity: how (many steps did i take|long did i sleep|far did i walk) (today|yesterday|last week)
 
 # Each kind invents its fields once for each title; `say` lists the ways of asking for it.
 trends:

@@ -24,7 +24,7 @@ MAX_ROWS = 50_000_000
 MAX_WEEKS = 5_300
 
 
-def stream(options: SyntheticOptions, seed: int, start: datetime, end: datetime) -> pa.Table:
+def stream(options: SyntheticOptions, seed: int, start: datetime, end: datetime, labelled: bool) -> pa.Table:
     """See `cfl.data.synthetic.generate`."""
     require(end > start, f"The synthetic stream must end after it starts, not run from {start} to {end}.")
     weeks = range(-options.warmup_weeks, math.ceil((end - start) / WEEK))
@@ -45,11 +45,14 @@ def stream(options: SyntheticOptions, seed: int, start: datetime, end: datetime)
         speakers = random.permutation(population.speakers(week, random))
         seconds = np.sort(random.integers(int(WEEK.total_seconds()), size=len(speakers)))
         microseconds = round((start + week * WEEK).timestamp() * 1e6) + seconds * 1_000_000
+        texts, templates = speak(grammar, world, population, speakers, week * options.drift, random)
         columns = {
             "device_id": names.take(speakers),
             "timestamp": pa.array(microseconds, pa.timestamp("us", tz="UTC")),
-            "text": speak(grammar, world, population, speakers, week * options.drift, random),
+            "text": texts,
         }
+        if labelled:
+            columns |= {name: pa.array(labels).take(templates) for name, labels in grammar.labels.items()}
         tables.append(pa.table(columns).slice(0, np.searchsorted(microseconds, round(end.timestamp() * 1e6))))
     return pa.concat_tables(tables)
 
@@ -61,8 +64,8 @@ def speak(
     speakers: np.ndarray,
     clock: float,
     random: np.random.Generator,
-) -> pa.Array:
-    """One request from each of `speakers`: choose a domain, then a template, then a phrase for each slot."""
+) -> tuple[pa.Array, np.ndarray]:
+    """A request from each of `speakers`, and its template: choose a domain, a template, then the phrases."""
     habit_keys = population.habit_keys[speakers]
     domains = population.domains(speakers, world.domains.at(clock), random)
     template_weights = [fashion.at(clock) for fashion in world.templates]
@@ -76,7 +79,7 @@ def speak(
 
     spoken = pc.binary_length(phrases).to_numpy()[chosen] > 0
     offsets = np.searchsorted(rows[spoken], np.arange(len(speakers) + 1)).astype(np.int32)
-    return pc.binary_join(pa.ListArray.from_arrays(offsets, phrases.take(chosen[spoken])), " ")
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, phrases.take(chosen[spoken])), " "), templates
 
 
 def points(habit_keys: np.ndarray, groups: np.ndarray, random: np.random.Generator) -> np.ndarray:
