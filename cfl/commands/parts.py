@@ -11,10 +11,16 @@ from cfl.config.plugins import Plugin
 from cfl.defences.adapters import NormRegularization, Regularization, Replay
 from cfl.defences.base import Defence
 from cfl.defences.regularizer import ModelRegularizer
+from cfl.defences.served_average import ServedAverage
 from cfl.defences.strategies import NoReplay
+from cfl.errors import require
+from cfl.federated.accounting import require_accountant
 from cfl.federated.aggregation import Aggregator, UniformMean
+from cfl.federated.privacy import PoissonSampler, PrivateMean
 from cfl.federated.sampling import Sampler
-from cfl.federated.server import TorchOptimizer
+from cfl.federated.schedule import ScheduledOptimizer
+from cfl.federated.server import ServerRule, TorchOptimizer
+from cfl.federated.settings import FederatedConfig
 from cfl.federated.state import Parts
 from cfl.runtime.stateful import overrides
 
@@ -22,12 +28,15 @@ log = logging.getLogger(__name__)
 
 
 def build_parts(config: FitConfig) -> Parts:
-    settings = config.federated
+    settings, defences = config.federated, _defences(config)
+    if config.privacy.clip_norm is not None:
+        _check_private(config, defences)
+        return Parts(PoissonSampler(), defences, PrivateMean(config.privacy), _server(settings))
     return Parts(
         _fresh(settings.sampler) or Sampler(),
-        _defences(config),
+        defences,
         _fresh(settings.aggregator) or (Aggregator() if settings.weighting == "examples" else UniformMean()),
-        _fresh(settings.server_rule) or TorchOptimizer(settings.server_optimizer.build),
+        _server(settings),
     )
 
 
@@ -44,6 +53,39 @@ def _fresh(plugin: Plugin | None) -> Any:
     return None if plugin is None else copy.deepcopy(plugin.build())
 
 
+def _server(settings: FederatedConfig) -> ServerRule:
+    schedule, optimizer = settings.server_schedule, settings.server_optimizer
+    if schedule is None:
+        return _fresh(settings.server_rule) or TorchOptimizer(optimizer.build)
+    require(
+        schedule.instance is None,
+        "--federated.server_schedule takes a class and its arguments, not an object: cfl builds the optimiser.",
+    )
+    return ScheduledOptimizer(optimizer.build, schedule.build)
+
+
+def _check_private(config: FitConfig, defences: list[Defence]) -> None:
+    """Refuse what the guarantee would not cover."""
+    for name, needed in (("sampler", "Poisson cohorts"), ("aggregator", "a noised sum with a fixed divisor")):
+        require(
+            getattr(config.federated, name) is None,
+            f"Privacy rests on {needed}, which --federated.{name} would replace. "
+            "Set that to null, or turn privacy off.",
+        )
+    if not config.privacy.adds_noise:
+        return
+    require_accountant()
+    for defence in defences:
+        name = type(defence).__name__
+        require(
+            not defence.reads_devices,
+            f"{name} has devices report a statistic that would escape privacy's noise. Use SI or "
+            "ImportanceAverage, which see only the noised updates, or turn privacy off.",
+        )
+        if not type(defence).__module__.startswith("cfl."):
+            log.warning(f"ε holds only if {name} steers the server by nothing but the noised updates.")
+
+
 def _defences(config: FitConfig) -> list[Defence]:
     strategy, regularizer = config.replay.build(), config.regularizer.build() if config.regularizer else None
     defences: list[Defence] = [] if type(strategy) is NoReplay else [Replay(strategy)]
@@ -55,4 +97,12 @@ def _defences(config: FitConfig) -> list[Defence]:
     if defences and config.federated.schedule == "static":
         log.info("Under the static schedule each device holds all of its data, so the defences are off.")
         return []
+    serving = [each for each in defences if overrides(each, Defence, "served")]
+    require(
+        not any(isinstance(each, ServedAverage) for each in serving[1:]),
+        "ServedAverage averages the trained weights, so no defence before it may change what is served. "
+        "List it once in --defences, and first among those that do.",
+    )
+    if config.federated.replay_share and not any(overrides(d, Defence, "kept_rows") for d in defences):
+        log.info("--federated.replay_share has no effect, since devices keep nothing: see --replay.")
     return defences

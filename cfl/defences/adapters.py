@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from cfl.defences.anchored import Anchored
 from cfl.defences.base import Defence
 from cfl.defences.buffers import Buffers
 from cfl.defences.regularizer import Regularizer
@@ -36,23 +37,14 @@ class Replay(Defence):
     def kept_rows(self, device: int) -> np.ndarray:
         return self.buffers.of(device)
 
+    def all_kept_rows(self) -> Buffers:
+        return self.buffers
+
     def state_dict(self) -> dict[str, Any]:
         return vars(self.buffers)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.buffers = Buffers(**state)
-
-
-class Anchored(Defence):
-    """Holds the previous window's final weights, from window 2 on."""
-
-    anchor: Tensor | None = None
-
-    def on_window_start(self, window: int) -> None:
-        self.anchor = self.federation.weights.flat() if window > 1 else None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"anchor": self.anchor}
 
 
 class NormRegularization(Anchored):
@@ -71,3 +63,6 @@ class Regularization(Anchored):
         if self.anchor is None:
             return 0.0
         return self.regularizer.penalty(parameters, self.federation.weights.views(self.anchor))
+
+    def downloads(self) -> Sequence[Tensor]:
+        return () if self.anchor is None else [self.anchor]

@@ -4,18 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from cfl.data.base import FederatedData
+from cfl.defences.buffers import Buffers
 from cfl.engines.base import Engine
 from cfl.engines.jobs import DeviceJob, Round
 from cfl.engines.penalties import Penalty
 from cfl.metrics.fgt import ratio
 from cfl.runtime.stateful import Stateful
 from cfl.runtime.weights import Weights
+
+
+class SumOverCohort(Protocol):
+    def __call__(
+        self,
+        window: int,
+        measure: Callable[[DeviceJob], Tensor],
+        examples: int | None = None,
+        mean: bool = False,
+    ) -> Tensor:
+        """Draw one more cohort from a window, and sum a flat tensor from each of its devices, across ranks.
+
+        Each job is one pass over at most `examples` new rows. With `mean`, the sum is divided by the devices.
+        """
 
 
 @dataclass(frozen=True)
@@ -29,10 +44,10 @@ class Federation:
     """`flat()` copies the server's weights, `load(flat)` moves them, and `views(flat)` names their parts."""
     seed: int
     engine: Engine
-    sum_over_cohort: Callable[[int, Callable[[DeviceJob], Tensor]], Tensor]
-    """Draws one more cohort from a window, and sums a flat tensor from each of its devices, across ranks."""
+    sum_over_cohort: SumOverCohort
     device_key: Callable[[int], int | str]
     """What a device's draws derive from. Unlike its number, it does not change when other devices join."""
+    rounds_per_window: int
 
     def losses(self, rows: np.ndarray) -> np.ndarray:
         """The server's mean loss on each row, with fixed masks and no dropout."""
@@ -49,10 +64,21 @@ class Defence(Stateful):
 
     federation: Federation
     """Set before any other method is called."""
+    reads_devices: bool = False
+    """Whether the server learns more from devices than the update. Privacy's noise then refuses the defence."""
+
+    def setup(self) -> None:
+        """Called once, before warm-up and before any state is loaded."""
 
     def kept_rows(self, device: int) -> np.ndarray:
         """The device's old training rows that join its new ones. Asked once a window, after `on_window_start`."""
         return np.zeros(0, np.int64)
+
+    def all_kept_rows(self) -> Buffers:
+        """`kept_rows` of every device. Override it too if a call for each device is slow."""
+        devices = range(len(self.federation.data.partition.device_ids))
+        kept = [np.asarray(self.kept_rows(device), np.int64) for device in devices]
+        return Buffers(np.concatenate(kept), np.cumsum([0, *map(len, kept)]))
 
     def declared_penalties(self) -> Sequence[Penalty]:
         """What the devices' loss gains in the coming round, in a form that the fast engine can apply."""
@@ -61,6 +87,10 @@ class Defence(Stateful):
     def penalty(self, model: Any, parameters: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor | float:
         """Any other term of a device's loss. Overriding this selects the reference engine."""
         return 0.0
+
+    def downloads(self) -> Sequence[Tensor]:
+        """The tensors that devices need for `penalty` in the coming round, for the summary's costs."""
+        return ()
 
     def on_window_start(self, window: int) -> None:
         """The first round of `window` is next."""

@@ -20,4 +20,17 @@ REGULARIZER = Slot(
     "cfl.defences.regularizer.Regularizer",
     {"ModelRegularizer": "cfl.defences.regularizer.ModelRegularizer"},
 )
-DEFENCES = Slot("defences", None, "cfl.defences.base.Defence")
+DEFENCES = Slot(
+    "defences",
+    None,
+    "cfl.defences.base.Defence",
+    {
+        "ServedAverage": "cfl.defences.served_average.ServedAverage",
+        "WindowAverage": "cfl.defences.window_average.WindowAverage",
+        "ImportanceAverage": "cfl.defences.importance_average.ImportanceAverage",
+        "SI": "cfl.defences.si.SI",
+        "EWC": "cfl.defences.ewc.EWC",
+        "Distillation": "cfl.defences.distillation.Distillation",
+        "FedProx": "cfl.defences.fedprox.FedProx",
+    },
+)

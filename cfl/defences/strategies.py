@@ -98,3 +98,23 @@ class FixedProportion(_ByQuota):
 
     def new_share(self, held: Holdings) -> Fraction:
         return Fraction(self.p).limit_denominator(10**9)
+
+
+def keeps_all(
+    strategy: ReplayStrategy, new: np.ndarray, old: np.ndarray, seen_before: np.ndarray
+) -> np.ndarray:
+    """From each device's numbers of rows: whether `select` is sure to keep all that it holds."""
+    if type(strategy) is Unbounded:
+        return np.ones(len(new), bool)
+    if type(strategy) not in (NaiveUniform, ApproximateUniform, FixedProportion):
+        return np.zeros(len(new), bool)  # a subclass may choose otherwise
+    assert isinstance(strategy, _Bounded)
+    sure = new + old <= strategy.size
+    if isinstance(strategy, _ByQuota) and strategy.rounding == "floor":  # a quota may still be too small
+        kinds, kind_of = np.unique(np.stack([new, old, seen_before], 1)[sure], axis=0, return_inverse=True)
+        fits = np.zeros(len(kinds), bool)
+        for kind, (n, o, seen) in enumerate(kinds.tolist()):
+            quota = strategy.size * strategy.new_share(Holdings(np.arange(n), np.arange(o), seen))
+            fits[kind] = n <= quota and o <= strategy.size - quota
+        sure[sure.copy()] = fits[kind_of.ravel()]
+    return sure

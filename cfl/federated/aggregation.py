@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,17 @@ from torch import Tensor
 
 from cfl.engines.jobs import CohortUpdate
 from cfl.runtime.stateful import Stateful
+from cfl.runtime.weights import Weights
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is known of a run's rounds before the first."""
+
+    cohort_size: int
+    devices: int
+    eligible: Sequence[int]
+    """For each round: how many devices can be drawn, at the least. It is 0 only if none can."""
 
 
 class Aggregator(Stateful):
@@ -18,6 +31,11 @@ class Aggregator(Stateful):
     """Each device's delta is scaled down to this norm before it is weighted."""
     needs_deltas: bool = False
     """Whether `combine` reads `cohort.deltas`, which takes a copy of the weights for each device."""
+    adds_noise: bool = False
+    """Whether the update is private. Defences may then ask devices for nothing else."""
+
+    def setup(self, weights: Weights, plan: Plan) -> None:
+        """Called once, before any state is loaded."""
 
     def weight(self, examples: int) -> float:
         """The weight of a device that trains on this many examples."""
@@ -33,6 +51,10 @@ class Aggregator(Stateful):
 
     def record(self, cohort: CohortUpdate) -> dict[str, Any]:
         """Further columns of rounds.parquet."""
+        return {}
+
+    def facts(self) -> dict[str, Any]:
+        """Further keys of summary.json."""
         return {}
 
 

@@ -23,8 +23,8 @@ def kept_by(defences: Sequence[Defence], partition: Partition, window: int) -> B
     if not keepers:
         return Buffers.empty(devices)
     train = partition.train
-    kept = [np.asarray(each.kept_rows(device), np.int64) for each in keepers for device in range(devices)]
-    rows, holders = np.concatenate(kept), np.repeat(np.arange(len(kept)) % devices, list(map(len, kept)))
+    kept = [each.all_kept_rows() for each in keepers]
+    rows, holders = np.concatenate([k.rows for k in kept]), np.concatenate([k.holders() for k in kept])
     order = np.argsort(train.rows, kind="stable")
     found = order[np.searchsorted(train.rows, rows, sorter=order).clip(max=len(order) - 1)]
     owners, origins = train.labels()
@@ -34,8 +34,16 @@ def kept_by(defences: Sequence[Defence], partition: Partition, window: int) -> B
         "training rows from earlier windows: see data.partition.train.of(device, window).",
     )
     found = np.unique(found)
-    found = found[np.lexsort((train.rows[found], owners[found]))]
-    return Buffers(train.rows[found], np.searchsorted(owners[found], np.arange(devices + 1)))
+    return Buffers.build(train.rows[found], owners[found], devices)
+
+
+def least_eligible(settings: FederatedConfig, partition: Partition) -> list[int]:
+    """For each window: how many devices can be drawn, whatever they keep. Idle ones may add to that."""
+    active = partition.train.counts() > 0
+    counts = (
+        np.full(partition.windows, active.any(1).sum()) if settings.schedule == "static" else active.sum(0)
+    )
+    return np.maximum(counts, settings.include_idle_devices).tolist()
 
 
 class Cohorts:
@@ -60,22 +68,39 @@ class Cohorts:
         self.examples = (new + kept.sizes())[self.eligible]
         self.eligible.flags.writeable = self.examples.flags.writeable = False
 
-    def sample(self, sampler: Sampler, round_index: int) -> tuple[DeviceJob, ...]:
-        """The jobs of the devices that report back, in order of device."""
+    def sample(self, sampler: Sampler, round_index: int) -> tuple[int, tuple[DeviceJob, ...]]:
+        """How many devices were drawn, and the jobs of those that report back, in order of device."""
         where = self.window, round_index
         candidates = Candidates(self.eligible, self.examples, self.settings.cohort_size, *where)
         if not len(self.eligible):
-            return ()
+            return 0, ()
         cohort = _among(sampler.sample(candidates, rng.generator(self.seed, "cohort", *where)), self.eligible)
-        cohort = _among(sampler.reporting(cohort, rng.generator(self.seed, "reporting", *where)), cohort)
-        return tuple(self._job(device, round_index) for device in cohort.tolist())
+        back = _among(sampler.reporting(cohort, rng.generator(self.seed, "reporting", *where)), cohort)
+        stay = [device for device in back.tolist() if not self._drops_out(device, round_index)]
+        return len(cohort), tuple(self._job(device, round_index) for device in stay)
+
+    def _drops_out(self, device: int, round_index: int) -> bool:
+        key = rng.key(self.seed, "drop out", self.window, round_index, self.device_key(device))
+        return key < self.settings.drop_out * 2**63
+
+    def _rows(self, device: int, generator: np.random.Generator) -> np.ndarray:
+        """What a device trains on in one round, shuffled."""
+        share, cap = self.settings.replay_share, self.settings.max_examples_per_device
+        new, old = self.train.of(device, None if self.static else self.window), self.kept.of(device)
+        if share is None or not len(old):
+            return generator.permutation(np.concatenate([new, old]))[:cap]
+        rows = generator.permutation(new)[:cap]
+        # Rounded at random, so that devices with one or two examples also replay their share.
+        replayed = min(int(share * len(rows) + generator.random()), len(old), len(rows))
+        rows[generator.choice(len(rows), replayed, replace=False)] = generator.choice(
+            old, replayed, replace=False
+        )
+        return rows
 
     def _job(self, device: int, round_index: int) -> DeviceJob:
         settings, where = self.settings, (self.window, round_index, self.device_key(device))
         generator = rng.generator(self.seed, "batches", *where)
-        new = self.train.of(device, None if self.static else self.window)
-        rows = generator.permutation(np.concatenate([new, self.kept.of(device)]))
-        rows = rows[: settings.max_examples_per_device]
+        rows = self._rows(device, generator)
         steps: list[LocalStep] = []
         for epoch in range(settings.local_epochs):
             rows = generator.permutation(rows) if epoch else rows

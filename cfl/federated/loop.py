@@ -20,7 +20,9 @@ from cfl.engines.base import Engine
 from cfl.engines.jobs import CohortUpdate, DeviceJob, Round
 from cfl.engines.penalties import Penalty
 from cfl.errors import CflError, require
-from cfl.federated.cohorts import Cohorts, kept_by
+from cfl.federated.aggregation import Plan
+from cfl.federated.cohorts import Cohorts, kept_by, least_eligible
+from cfl.federated.costs import tensors_of
 from cfl.federated.evaluation import Losses
 from cfl.federated.sampling import Sampler
 from cfl.federated.saving import Saver
@@ -49,6 +51,10 @@ class Simulation:
             self.weights, parts, Losses(self.partition.test), Losses(self.partition.validation)
         )
         parts.server.setup(self.weights)
+        eligible = np.repeat(least_eligible(settings, self.partition), settings.rounds_per_window).tolist()
+        parts.aggregator.setup(
+            self.weights, Plan(settings.cohort_size, len(self.partition.device_ids), eligible)
+        )
         for defence in parts.defences:
             defence.federation = Federation(
                 engine.data,
@@ -58,7 +64,9 @@ class Simulation:
                 engine,
                 self._sum_over_cohort,
                 self._device_key,
+                settings.rounds_per_window,
             )
+            defence.setup()
 
     def run(self, notify: Notify, saver: Saver) -> None:
         state, per_window = self.state, self.settings.rounds_per_window
@@ -70,7 +78,8 @@ class Simulation:
             if len(state.rounds) == (window - 1) * per_window:
                 self._tell_defences("on_window_start", window)
                 notify("on_window_start", window)
-            cohorts = self._cohorts(window, self.parts.defences)
+            cohorts = self._cohorts(self.settings, window, self.parts.defences)
+            state.costs.count_kept(self.engine.data, cohorts.kept)
             while len(state.rounds) < window * per_window:
                 self._round(cohorts, len(state.rounds) + 1, notify)
                 saver.after_round()
@@ -84,10 +93,11 @@ class Simulation:
     def _round(self, cohorts: Cohorts, index: int, notify: Notify) -> None:
         parts, started = self.parts, time.perf_counter()
         # 1. Sample
-        jobs = cohorts.sample(parts.sampler, index)
+        sampled, jobs = cohorts.sample(parts.sampler, index)
         notify("on_round_start", jobs)
         # 2. Train
         before, penalties = self.weights.flat(), self._penalties()
+        self.state.costs.count_round(before, tensors_of(penalties, parts.defences), sampled, len(jobs))
         cohort = train_cohort(self.engine, self.ranks, jobs, penalties, parts.aggregator.needs_deltas)
         record = self._checked_record(jobs, cohort, index) | parts.aggregator.record(cohort)
         # 3. Aggregate
@@ -104,7 +114,9 @@ class Simulation:
             math.isfinite(done.after.sum()),
             f"The weights are not finite after round {index}, in window {done.window}. {LOWER_THE_RATES}",
         )
-        record |= {
+        if self.settings.drop_out or overrides(parts.sampler, Sampler, "reporting"):
+            record["dropped_out"] = sampled - len(jobs)
+        record |= parts.server.record() | {
             "update_norm": float(norm(update.split(1 << 20))),
             "seconds": time.perf_counter() - started,
         }
@@ -113,7 +125,7 @@ class Simulation:
 
     def facts(self) -> dict[str, Any]:
         """What the parts add to summary.json."""
-        return {}
+        return {"epsilon": None} | self.parts.aggregator.facts() | self.state.costs.facts(self.parts.defences)
 
     def served(self, weights: Tensor) -> Tensor:
         """The model that is evaluated and saved while the server holds `weights`."""
@@ -140,16 +152,10 @@ class Simulation:
                     f"The test loss is not finite at checkpoint {len(losses.sums) - 1}. {LOWER_THE_RATES}",
                 )
 
-    def _cohorts(self, window: int, defences: Sequence[Defence]) -> Cohorts:
+    def _cohorts(self, settings: FederatedConfig, window: int, defences: Sequence[Defence]) -> Cohorts:
         kept = kept_by(defences, self.partition, window)
         return Cohorts(
-            self.settings,
-            self.seed,
-            self.partition,
-            kept,
-            window,
-            self.parts.aggregator.weight,
-            self._device_key,
+            settings, self.seed, self.partition, kept, window, self.parts.aggregator.weight, self._device_key
         )
 
     def _device_key(self, device: int) -> int | str:
@@ -169,11 +175,28 @@ class Simulation:
                 getattr(defence, hook)(argument)
         return bool(listeners)
 
-    def _sum_over_cohort(self, window: int, measure: Callable[[DeviceJob], Tensor]) -> Tensor:
-        jobs, total = self._cohorts(window, ()).sample(Sampler(), 0), self.weights.zeros()
+    def _sum_over_cohort(
+        self,
+        window: int,
+        measure: Callable[[DeviceJob], Tensor],
+        examples: int | None = None,
+        mean: bool = False,
+    ) -> Tensor:
+        require(
+            not self.parts.aggregator.adds_noise,
+            "A defence asks devices for a statistic with sum_over_cohort, which would escape privacy's noise. "
+            "Leave that defence out, or set --privacy.clip_norm null.",
+        )
+        cap = examples or self.settings.max_examples_per_device
+        settings = replace(self.settings, local_epochs=1, max_examples_per_device=cap)
+        (sampled, jobs), total = (
+            self._cohorts(settings, window, ()).sample(Sampler(), 0),
+            self.weights.zeros(),
+        )
+        self.state.costs.count_statistic(total.nbytes, sampled, jobs)
         for position in my_positions(self.engine, self.ranks, jobs):
             total += measure(jobs[position])
-        return self.ranks.sum(total)
+        return self.ranks.sum(total).div_(len(jobs) if mean and jobs else 1)
 
     def _checked_record(self, jobs: Sequence[DeviceJob], cohort: CohortUpdate, index: int) -> dict[str, Any]:
         for position in np.flatnonzero(~np.isfinite(cohort.loss_sums)).tolist():

@@ -26,6 +26,10 @@ class ServerRule(Stateful, ABC):
         """If the last step moved the parameters by a plain multiple of the update, that multiple."""
         return None
 
+    def record(self) -> dict[str, Any]:
+        """Further columns of rounds.parquet, for the last step."""
+        return {}
+
 
 class TorchOptimizer(ServerRule):
     """A torch optimiser, fed minus the update: Reddi et al., "Adaptive Federated Optimization"."""

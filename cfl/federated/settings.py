@@ -2,12 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+import functools
+import inspect
+import math
+from dataclasses import MISSING, dataclass, field, make_dataclass
+from typing import Any, Literal, get_type_hints
 
 from cfl.config.plugins import Plugin, Slot, slot_field
 from cfl.errors import at_least, require
 
+
+class SchedulerSlot(Slot):
+    def signature(self, choice: str | type) -> type:
+        return _scheduler_options(self.load(choice))
+
+
+@functools.cache
+def _scheduler_options(scheduler: type) -> type:
+    """A scheduler's arguments as a dataclass, without the two that cfl decides."""
+    try:
+        types = get_type_hints(inspect.getattr_static(scheduler, "__init__"))
+    except NameError:  # torch imports some of its types for type checkers alone
+        types = {}
+    fields = [
+        (name, types.get(name, Any), field(default=MISSING if each.default is each.empty else each.default))
+        for name, each in list(inspect.signature(scheduler).parameters.items())[1:]
+        if name != "last_epoch" and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    return make_dataclass(scheduler.__name__, fields, kw_only=True)
+
+
+SCHEDULERS = ("CosineAnnealingLR", "CosineAnnealingWarmRestarts", "ExponentialLR", "LinearLR", "StepLR")
+SERVER_SCHEDULE = SchedulerSlot(
+    "federated.server_schedule",
+    None,
+    "torch.optim.lr_scheduler.LRScheduler",
+    {name: f"torch.optim.lr_scheduler.{name}" for name in SCHEDULERS},
+)
 SERVER_OPTIMIZER = Slot(
     "federated.server_optimizer",
     "SGD",
@@ -77,7 +108,11 @@ class FederatedConfig:
         max_examples_per_device: Caps a device's examples in a round, drawn after replay is mixed in.
         weighting: Weight each device by the examples it trained on, or all alike.
         include_idle_devices: Also sample devices that hold only a replay buffer.
+        replay_share: This share of a device's examples is replayed in place of new ones, so compute stays
+            equal; null trains on the new and the kept together.
+        drop_out: The chance that a sampled device does not report back.
         server_optimizer: A torch optimiser, fed minus the mean delta. SGD at rate 1 is plain FedAvg.
+        server_schedule: A torch scheduler of the server's rate, stepped each round; null keeps it constant.
         sampler: The class path of a cfl.Sampler; null draws uniformly.
         aggregator: The class path of a cfl.Aggregator, in place of the mean by `weighting`.
         server_rule: The class path of a cfl.ServerRule, in place of server_optimizer.
@@ -96,7 +131,10 @@ class FederatedConfig:
     max_examples_per_device: int | None = None
     weighting: Literal["examples", "uniform"] = "examples"
     include_idle_devices: bool = False
+    replay_share: float | None = None
+    drop_out: float = 0.0
     server_optimizer: Plugin = slot_field(SERVER_OPTIMIZER, lr=1.0)  # noqa: RUF009
+    server_schedule: Plugin | None = slot_field(SERVER_SCHEDULE)  # noqa: RUF009
     sampler: Plugin | None = slot_field(SAMPLER)  # noqa: RUF009
     aggregator: Plugin | None = slot_field(AGGREGATOR)  # noqa: RUF009
     server_rule: Plugin | None = slot_field(SERVER_RULE)  # noqa: RUF009
@@ -114,6 +152,19 @@ class FederatedConfig:
         require(
             self.client_clip_norm is None or self.client_clip_norm > 0,
             "--federated.client_clip_norm must be above 0. To turn clipping off, give null.",
+        )
+        for name in ("replay_share", "drop_out"):
+            value = getattr(self, name)
+            require(0 <= (value or 0) <= 1, f"--federated.{name} must be from 0 to 1, not {value}.")
+        require(
+            self.replay_share is None or not self.include_idle_devices,
+            "--federated.replay_share replays in place of new examples, and an idle device has none. "
+            "Set it to null, or --federated.include_idle_devices false.",
+        )
+        require(
+            self.server_schedule is None or self.server_rule is None,
+            "--federated.server_schedule sets the rate of server_optimizer, which --federated.server_rule "
+            "replaces. Set one of the two to null.",
         )
 
 
@@ -133,6 +184,48 @@ class CheckpointConfig:
 
 @dataclass
 class PrivacyConfig:
-    """User-level differential privacy."""
+    """User-level differential privacy: Poisson cohorts, clipped deltas and noise.
+
+    Args:
+        clip_norm: Bounds the norm of each device's delta, and turns privacy on.
+        noise_multiplier: The noise's standard deviation on the sum, in clip norms; 0 clips without noise.
+        epsilon: In place of noise_multiplier: the whole run's budget, from which the noise is found.
+        delta: The δ of the guarantee. Keep it below 1 / devices.
+        noise_cohort_size: Give the mean the noise that a production cohort of this size would have.
+        population: The eligible devices in production, for ε; null counts those of each window.
+    """
 
     clip_norm: float | None = None
+    noise_multiplier: float | None = None
+    epsilon: float | None = None
+    delta: float = 1e-5
+    noise_cohort_size: int | None = None
+    population: int | None = None
+
+    @property
+    def adds_noise(self) -> bool:
+        return bool(self.noise_multiplier or self.epsilon)
+
+    def __post_init__(self) -> None:
+        at_least(0, "privacy", self, "noise_multiplier")
+        at_least(1, "privacy", self, "noise_cohort_size", "population")
+        for name in ("clip_norm", "epsilon"):
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"--privacy.{name} must be above 0, not {value}.")
+        require(0 < self.delta < 1, f"--privacy.delta must be between 0 and 1, not {self.delta}.")
+        if self.clip_norm is None:
+            for name in ("noise_multiplier", "epsilon", "noise_cohort_size", "population"):
+                require(
+                    not getattr(self, name),
+                    f"--privacy.{name} does nothing while privacy is off. Add --privacy.clip_norm, or set it to null.",
+                )
+            return
+        require(
+            (self.noise_multiplier is None) != (self.epsilon is None),
+            "--privacy.clip_norm needs exactly one of --privacy.noise_multiplier and --privacy.epsilon: cfl finds "
+            "the other. A multiplier of 0 clips without noise.",
+        )
+        require(
+            self.population or not (self.noise_cohort_size and self.adds_noise),
+            "--privacy.noise_cohort_size needs --privacy.population, the eligible devices in production, to find ε.",
+        )

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from cfl.defences.base import Defence
 from cfl.federated.aggregation import Aggregator
+from cfl.federated.costs import Costs
 from cfl.federated.evaluation import Losses
 from cfl.federated.sampling import Sampler
 from cfl.federated.server import ServerRule
@@ -40,6 +41,7 @@ class State:
     losses: Losses
     validation: Losses
     callbacks: Sequence[Stateful] = ()
+    costs: Costs = field(default_factory=Costs)
     window: int = 1
     rounds: list[dict[str, Any]] = field(default_factory=list)
     """One record for each round done."""
@@ -61,7 +63,7 @@ class State:
         self.weights.load(saved["weights"].to(device))
         if "parts" not in saved:
             saved = {**saved, "parts": _parts_of_format_1(saved), "draws_by_number": True}
-        parts = saved["parts"]
+        parts = {"costs": {"whole": False}, **saved["parts"]}
         for name, part in self._parts().items():
             part.load_state_dict(tree_map_only(Tensor, lambda tensor: tensor.to(device), parts[name]))
         for name, callback in _by_class(self.callbacks).items():
@@ -71,9 +73,8 @@ class State:
 
     def _parts(self) -> dict[str, Stateful]:
         single = {name: getattr(self.parts, name) for name in ("sampler", "aggregator", "server")}
-        return (
-            single | _by_class(self.parts.defences) | {"losses": self.losses, "validation": self.validation}
-        )
+        records = {"losses": self.losses, "validation": self.validation, "costs": self.costs}
+        return single | _by_class(self.parts.defences) | records
 
 
 def _by_class(parts: Sequence[Stateful]) -> dict[str, Stateful]:

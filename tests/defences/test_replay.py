@@ -98,3 +98,27 @@ def test_a_strategy_cannot_keep_rows_that_the_device_does_not_hold():
 
     with pytest.raises(cfl.CflError, match=r"Greedy\.select must return distinct row numbers"):
         cfl.ReplayBuffer(Greedy()).end_window("ab")
+
+
+STRATEGIES = [cfl.Unbounded(), cfl.NaiveUniform(4)] + [
+    kind(4, rounding=rounding)
+    for kind in (cfl.ApproximateUniform, cfl.FixedProportion)
+    for rounding in ("stochastic", "floor")
+]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_population_updates_as_its_devices_would_one_by_one_but_asks_few_of_them(strategy):
+    generator, asked = np.random.default_rng(0), []
+    device, window = generator.geometric(0.004, 1500).clip(max=999), generator.integers(1, 5, 1500)
+    train = cfl.RowIndex.build(generator.permutation(1500), device, window, 1000, 4)
+    one_by_one = type("Subclass", (type(strategy),), {})()  # no shortcut is taken for a subclass
+    vars(one_by_one).update(vars(strategy))
+    quick = plain = Buffers.empty(1000)
+    for t in range(1, 5):
+        quick = quick.after(t, train, strategy, 0, lambda device: asked.append(device) or device)
+        before, plain = plain, plain.after(t, train, one_by_one, 0, int)
+        assert np.array_equal(quick.rows, plain.rows) and np.array_equal(quick.offsets, plain.offsets)
+        lost_rows = before.sizes() + train.counts()[:, t - 1] > plain.sizes()
+        assert asked == np.flatnonzero(lost_rows).tolist()
+        asked.clear()

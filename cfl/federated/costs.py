@@ -1,0 +1,87 @@
+"""What a run would cost in bytes, were its devices real. Tensors count as dense, in the weights' dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from cfl.data.base import FederatedData
+from cfl.data.tokens import TokenBatches
+from cfl.defences.base import Defence
+from cfl.defences.buffers import Buffers
+from cfl.engines.jobs import DeviceJob
+from cfl.engines.penalties import Penalty
+from cfl.runtime.stateful import Stateful
+
+TOKEN_BYTES = 4
+
+
+@dataclass
+class Costs(Stateful):
+    bytes_down: int = 0
+    bytes_up: int = 0
+    bytes_kept_on_device: int = 0
+    """The most that one device keeps between rounds."""
+    bytes_held_in_round: int = 0
+    """The most that a device holds for its penalties while it trains."""
+    examples_measured: int = 0
+    """By cohorts that report a statistic and do not train."""
+    whole: bool = True
+    """False for a run that began before these were counted."""
+
+    def count_round(self, weights: Tensor, needed: Iterable[Tensor], sampled: int, reported: int) -> None:
+        """Devices download the weights and what their penalties need, but never the same values twice."""
+        held: list[Tensor] = []
+        for tensor in needed:
+            held += [] if any(torch.equal(tensor, other) for other in held) else [tensor]
+        extra = sum(tensor.nbytes for tensor in held if not torch.equal(tensor, weights))
+        self.bytes_down += sampled * (weights.nbytes + extra)
+        self.bytes_up += reported * weights.nbytes
+        self.bytes_held_in_round = max(self.bytes_held_in_round, sum(tensor.nbytes for tensor in held))
+
+    def count_statistic(self, size: int, sampled: int, jobs: Sequence[DeviceJob]) -> None:
+        self.bytes_down += sampled * size
+        self.bytes_up += len(jobs) * size
+        self.examples_measured += sum(job.examples for job in jobs)
+
+    def count_kept(self, data: FederatedData, kept: Buffers) -> None:
+        if len(kept.rows):
+            ends = np.concatenate([[0], np.cumsum(_row_bytes(data, kept.rows))])
+            self.bytes_kept_on_device = max(self.bytes_kept_on_device, int(np.diff(ends[kept.offsets]).max()))
+
+    def facts(self, defences: Sequence[Defence]) -> dict[str, int | None]:
+        on_server = tree_leaves([each.state_dict() for each in defences])
+        facts = {
+            "bytes_on_device": self.bytes_kept_on_device + self.bytes_held_in_round,
+            "bytes_kept_on_device": self.bytes_kept_on_device,
+            "bytes_on_server": sum(each.nbytes for each in on_server if isinstance(each, Tensor)),
+            "bytes_sent": self.bytes_down + self.bytes_up,
+            "bytes_down": self.bytes_down,
+            "bytes_up": self.bytes_up,
+            "examples_measured": self.examples_measured,
+        }
+        return {name: value if self.whole else None for name, value in facts.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def tensors_of(penalties: Sequence[Penalty], defences: Sequence[Defence]) -> list[Tensor]:
+    """What a device needs for these declared penalties, and for the defences' `penalty` methods."""
+    values = [value for each in penalties if not callable(each) for value in vars(each).values()]
+    values += [tensor for each in defences for tensor in each.downloads()]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _row_bytes(data: FederatedData, rows: np.ndarray) -> np.ndarray:
+    """Text counts as its tokens, and any other row as the tensors of a batch of one."""
+    if isinstance(data, TokenBatches):
+        return TOKEN_BYTES * (data.table.offsets[rows + 1] - data.table.offsets[rows])
+    tensors = [each for each in tree_leaves(data.batch(rows[:1], None)) if isinstance(each, Tensor)]
+    return np.full(len(rows), sum(each.nbytes for each in tensors))
