@@ -19,7 +19,7 @@ WITHOUT = {
         {"_cut": lambda self, costs, most: (slice(i, i + 1) for i in range(len(costs)))},
     ),
     "past-steps": (groups, {"HISTORY_STEPS": 0}),
-    "encoder-past-steps": (groups, {"ENCODER_COST": 0}),
+    "encoder-past-steps": (groups, {"TOKENS_COST": 0}),
     "length-buckets": (attention, {"BUCKET_LAUNCHES": float("inf")}),
     "aligned-rows": (hardware, {"aligned": lambda width: width}),
     "heap-reserve": (heap, {"reserve": lambda size: None}),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from cfl.data.base import FederatedData
+from cfl.data.base import FederatedData, Partition, RowIndex
 from cfl.data.tokens import TokenBatches, TokenTable
 from cfl.engines.base import LocalTraining
 from cfl.engines.jobs import DeviceJob, LocalStep
@@ -24,7 +24,9 @@ BATCH_SIZE, LR = 16, 0.01
 
 class Text(TokenBatches, FederatedData):
     def __init__(self, table: TokenTable) -> None:
-        self.table = table
+        rows = np.arange(len(table.identities))
+        everything = RowIndex(rows, np.array([0, len(rows)]), 1)
+        self.table, self.partition = table, Partition(["all"], everything, everything, everything, rows)
 
     def prepare(self, model: Any) -> None:
         """The table is already built."""

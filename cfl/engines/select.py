@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from cfl.data.base import FederatedData
 from cfl.engines.base import Engine, LocalTraining
-from cfl.engines.fast.engine import FastEngine, why_not_fast
+from cfl.engines.fast import check
+from cfl.engines.fast.engine import FastEngine
 from cfl.engines.reference import ReferenceEngine
 from cfl.errors import require
 from cfl.tasks.base import Task
@@ -24,11 +27,12 @@ def select_engine(
 
     `obstacle` is anything else that is known to rule out the fast engine.
     """
-    reason = (
-        "--federated.engine asks for it" if choice == "reference" else obstacle or why_not_fast(task, data)
-    )
-    if reason is None:
-        engine = FastEngine(task, data, training, eval_batch_size, memory_budget_mb)
-        return engine, f"the model is a stock {type(task.net).__name__} trained by plain SGD"
-    require(choice != "fast", f"--federated.engine fast does not apply: {reason}. Use auto or reference.")
-    return ReferenceEngine(task, data, training, eval_batch_size), reason
+    reference = ReferenceEngine(task, data, training, eval_batch_size)
+    if choice == "reference":
+        return reference, "--federated.engine asks for it"
+    build = partial(FastEngine, task, data, training, eval_batch_size, memory_budget_mb)
+    found = obstacle or check.obstacle(task, data) or check.checked_engine(build, reference)
+    if isinstance(found, FastEngine):
+        return found, f"{type(found.task.net).__name__} agrees with the reference on a small batch"
+    require(choice != "fast", f"--federated.engine fast does not apply: {found}. Use auto or reference.")
+    return reference, found

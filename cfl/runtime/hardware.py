@@ -5,11 +5,11 @@ None of it depends on timing or on free memory, so a run repeats bit for bit.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import torch
+from torch import Tensor
 
-if TYPE_CHECKING:  # `cfl inspect` reads the CPU's budget without loading torch
-    import torch
-
+ALIGNED_FROM = 512
+"""Rows at least this long are padded to their aligned stride."""
 MB = 2**20
 COPY_FLOPS = 30
 """Moving one number takes about as long as this many FLOPs of a matrix product."""
@@ -22,8 +22,6 @@ def launch_flops(device: torch.device) -> float:
 
 def automatic_budget(device: torch.device, model_bytes: int) -> int:
     """Bytes for one group. A GPU is filled."""
-    import torch
-
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory * 2 // 5
     return cpu_budget(model_bytes)
@@ -37,3 +35,17 @@ def cpu_budget(model_bytes: int) -> int:
 def aligned(width: int) -> int:
     """The row stride to give a matrix. A product that writes to unaligned rows runs at half speed."""
     return -(-width // 16) * 16
+
+
+def aligned_rows(like: Tensor, count: int, width: int) -> Tensor:
+    """An empty [count, width] matrix whose long rows have the aligned stride."""
+    return like.new_empty(count, aligned(width) if width >= ALIGNED_FROM else width)[:, :width]
+
+
+def with_padding(rows: Tensor) -> Tensor:
+    """What `aligned_rows` gave, with the columns that align it. Any other matrix is made contiguous."""
+    (count, width), stride = rows.shape, rows.stride(0)
+    fits = rows.untyped_storage().nbytes() == count * stride * rows.itemsize and not rows.storage_offset()
+    if fits and rows.stride() == (aligned(width), 1):
+        return rows.as_strided((count, stride), (stride, 1))
+    return rows.contiguous()

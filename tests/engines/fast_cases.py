@@ -7,9 +7,10 @@ import numpy as np
 import torch
 import transformers
 
-from cfl.data.base import FederatedData
+from cfl.data.base import FederatedData, Partition, RowIndex
 from cfl.data.tokens import TokenBatches, TokenTable
 from cfl.engines.fast import groups
+from cfl.engines.fast.check import checked_engine
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.engines.penalties import NormPull
@@ -32,6 +33,8 @@ class Text(TokenBatches, FederatedData):
         tokens[offsets[:-1]], tokens[offsets[1:] - 1] = START, END
         identities = generator.integers(0, 2**63, rows).astype(np.uint64)
         self.table = TokenTable(tokens, offsets, identities, vocab, MASK, PAD, np.arange(4, vocab - 1), 7)
+        everything = RowIndex(np.arange(rows), np.array([0, rows]), 1)
+        self.partition = Partition(["all"], everything, everything, everything, everything.rows)
 
     def prepare(self, model):
         pass
@@ -72,7 +75,13 @@ def cohort(sizes=(1, 9, 4, 2, 14, 1, 5, 3), batch=4, epochs=1, seed=0, rows=60):
 
 
 def engines(module, data, training, **options):
-    return FastEngine(module, data, training, **options), ReferenceEngine(module, data, training)
+    """Both engines, the fast one as a run would get it."""
+    reference = ReferenceEngine(module, data, training)
+    fast = checked_engine(
+        lambda last: FastEngine(module, data, training, **options, last_attention=last), reference
+    )
+    assert isinstance(fast, FastEngine), fast
+    return fast, reference
 
 
 @contextmanager
@@ -82,10 +91,14 @@ def forced_paths(launch_flops, encoder=True):
     With free launches every product is a loop; with dear ones it is batched, as on a GPU. Devices of two or
     three steps keep the decoder's matrix as past steps, and the encoder's too if `encoder`.
     """
-    costs = {"DECODER_COST": np.inf, "ENCODER_COST": np.inf if encoder else 0}
+
+    def copies(self, steps):
+        return np.inf if encoder or self.copy_cost == groups.SCORED_COST else 0
+
     with (
         mock.patch.object(hardware, "launch_flops", lambda device: launch_flops),
-        mock.patch.multiple(groups, HISTORY_STEPS=3, **costs),
+        mock.patch.object(groups.Matrices, "copies", copies),
+        mock.patch.multiple(groups, HISTORY_STEPS=3, LARGE_TABLE=0 if encoder else 2**17),
     ):
         yield
 

@@ -27,8 +27,6 @@ def masks(key, rows, length, site, rate, width):
 class Scripted(Text):
     """Stands in for torch's dropout, numbering the places in the order in which the model reaches them."""
 
-    skips_mix = False
-
     def batch(self, rows, key):
         self.rows, self.key, self.site = self.table.identities[rows], key, 0
         return super().batch(rows, key)
@@ -43,7 +41,7 @@ class Scripted(Text):
             factors = torch.stack(
                 [masks(self.key, self.rows, length, self.site + h, p, length) for h in range(heads)], 1
             )
-            self.site += heads + self.skips_mix
+            self.site += heads
         return x * factors
 
 
@@ -52,8 +50,10 @@ class Scripted(Text):
 def test_the_update_is_the_stock_models_under_the_same_masks(kind, launch):
     module, data = model(kind, dropout=0.2), Scripted()
     module.net.set_attn_implementation("eager")
-    data.skips_mix = kind == "distilbert"
-    fast, reference = FastEngine(module, Text(), TRAINING), ReferenceEngine(module, data, TRAINING)
+    fast, reference = (
+        FastEngine(module, Text(), TRAINING, last_attention=2),
+        ReferenceEngine(module, data, TRAINING),
+    )
     with mock.patch("torch.nn.functional.dropout", data.dropout):
         update, gradient = reference.train(cohort()), reference.gradient(np.arange(20), 5, training=True)[1]
     with forced_paths(launch):

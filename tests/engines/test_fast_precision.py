@@ -61,7 +61,7 @@ def test_evaluation_stays_in_float32():
 @pytest.mark.parametrize("clip", [None, 2.0])
 def test_a_scale_that_overflows_float16_is_halved_until_it_fits(clip, device):
     training = replace(HALF, loss_scale=2.0**22, clip_norm=clip)
-    with mock.patch.object(Network, "backward", autospec=True, side_effect=Network.backward) as passes:
+    with mock.patch.object(Network, "train", autospec=True, side_effect=Network.train) as passes:
         update = engine(training, device).train(cohort((3, 3)))
     assert passes.call_count > 3
     assert_same_update(update, engine(replace(PLAIN, clip_norm=clip), device).train(cohort((3, 3))), 0.004)
@@ -69,15 +69,15 @@ def test_a_scale_that_overflows_float16_is_halved_until_it_fits(clip, device):
 
 def injected(overflows):
     """Make the first device of a group overflow while its scale is above `overflows`. Record the scales."""
-    backward, seen = Network.backward, []
+    train, seen = Network.train, []
 
-    def spoiled(self, batch, layers, scales):
-        seen.append((scales * torch.from_numpy(batch.masked.segments.sizes)).round().tolist())
+    def spoiled(self, batch, layers, chunk, teachers, scales):
+        seen.append((scales * torch.from_numpy(batch.scored.segments.sizes)).round().tolist())
         if seen[-1][0] > overflows:
             scales = torch.cat([scales[:1] * torch.inf, scales[1:]])
-        return backward(self, batch, layers, scales)
+        return train(self, batch, layers, chunk, teachers, scales)
 
-    return mock.patch.object(Network, "backward", spoiled), seen
+    return mock.patch.object(Network, "train", spoiled), seen
 
 
 def test_one_devices_overflow_changes_no_others_result():

@@ -7,12 +7,10 @@ import transformers
 from torch import nn
 
 from cfl.engines.base import LocalTraining
-from cfl.engines.fast.architecture import Architecture
-from cfl.engines.fast.groups import Planner
+from cfl.engines.fast.engine import FastEngine
 from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.engines.select import select_engine
 from cfl.errors import CflError
-from cfl.runtime.weights import Weights
 from cfl.tasks.masked_lm import MaskedLM
 from cfl.tasks.plain import as_task
 from tests.engines.fast_cases import KINDS, Text, assert_same_update, cohort, model
@@ -65,24 +63,26 @@ def test_other_modules_and_data_fall_back():
         def batch(self, rows, key):
             return super().batch(rows[::-1], key)
 
-    assert_falls_back("PlainModule is not a MaskedLM", as_task(Mean()))
+    assert_falls_back("Mean is not a MaskedLM", as_task(Mean()))
     assert_falls_back("Own builds its own batches", model(), Own())
-    assert_falls_back("ElectraForMaskedLM is not", model("electra"))
-    subclass = type("BertForMaskedLM", (transformers.BertForMaskedLM,), {})
-    assert_falls_back("is not a stock", MaskedLM.wrap(subclass(model().net.config)))
 
 
 @pytest.mark.parametrize(
     ("reason", "options"),
-    [
-        ("causal", {"is_decoder": True}),
-        ("no encoder layer", {"layers": 0}),
-        ("float32", {"dtype": torch.bfloat16}),
-        ("activation has parameters", {"hidden_act": "prelu"}),
-    ],
+    [("attention interface", {"layers": 0}), ("goes into `prelu`", {"hidden_act": "prelu"})],
 )
 def test_odd_configs_fall_back(reason, options):
     assert_falls_back(reason, model(**options))
+
+
+class Smooths(nn.Module):
+    def forward(self, x):
+        return x + x.mean(1, keepdim=True)
+
+
+class Jitters(nn.Module):
+    def forward(self, x):
+        return x + self.training * torch.randn_like(x)
 
 
 @pytest.mark.parametrize(
@@ -91,27 +91,39 @@ def test_odd_configs_fall_back(reason, options):
         ("hook", lambda a, b: a.register_forward_hook(lambda *args: None)),
         ("hook", lambda a, b: a.output.register_full_backward_hook(lambda *args: None)),
         ("replaced forward", lambda a, b: setattr(a.output, "forward", b.output.forward)),
-        (
-            "layer.0.output.dense differs",
-            lambda a, b: setattr(a.output, "dense", nn.Sequential(a.output.dense)),
-        ),
-        ("layer.0.output.dense differs", lambda a, b: setattr(a.output.dense, "bias", None)),
-        ("layer.0.output.dense differs", lambda a, b: nn.utils.parametrizations.weight_norm(a.output.dense)),
-        ("layer.0.attention.self differs", lambda a, b: setattr(a.attention.self, "scaling", 1.0)),
-        ("share parameters", lambda a, b: setattr(a, "output", b.output)),
+        ("weight_norm", lambda a, b: nn.utils.parametrizations.weight_norm(a.output.dense)),
+        ("differ from those on padded", lambda a, b: setattr(a.output, "dropout", Smooths())),
+        ("random numbers", lambda a, b: setattr(a.output, "dropout", Jitters())),
         ("buffers", lambda a, b: a.register_buffer("mean", torch.zeros(1))),
     ],
 )
-def test_an_edited_model_falls_back(reason, edit):
+def test_an_edit_that_packing_would_break_falls_back(reason, edit):
     module = model()
     edit(*module.net.bert.encoder.layer)
     assert_falls_back(reason, module)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda a, b: setattr(a.output, "dense", nn.Sequential(a.output.dense, nn.Tanh())),
+        lambda a, b: setattr(a.output.dense, "bias", None),
+        lambda a, b: setattr(a.attention.self, "scaling", 1.0),
+        lambda a, b: setattr(a, "output", b.output),
+    ],
+)
+def test_any_other_edit_stays_fast(edit):
+    module = model()
+    edit(*module.net.bert.encoder.layer)
+    fast, reference = (select_engine(choice, module, Text(), SGD)[0] for choice in ("fast", "reference"))
+    assert_same_update(fast.train(cohort()), reference.train(cohort()))
+
+
 def plan(jobs, budget, module=None, pulled=False, summed=True):
     module = module or model()
-    planner = Planner(Text().table, Architecture.of(module.net), Weights(module), budget)
-    groups = planner.groups(jobs, pulled, summed)
+    planner = FastEngine(module, Text(), SGD, last_attention=module.net.config.num_hidden_layers).planner
+    planner.budget = budget
+    groups = planner.groups(jobs, summed, pulled)
     return [(group.numbers, sum(each.numel() for each in group.copied)) for group in groups]
 
 
@@ -120,15 +132,15 @@ def test_devices_hold_only_the_weights_that_they_need():
         module = MaskedLM.wrap(transformers.BertForMaskedLM(transformers.BertConfig()))
     jobs = [*cohort((2, 32, 20), batch=16), *cohort((48,), 16, epochs=2), *cohort((48,), 16, epochs=9)]
     everything = 109_514_298
-    no_thin = everything - 30_522 * 768 - 11 * 768**2
-    no_matrices = no_thin - (11 * 12 + 2) * 768**2
+    no_thin = everything - (30_522 + 512) * 768 - 10 * 768**2
+    no_matrices = no_thin - (11 * 12 + 3) * 768**2
     assert plan(jobs, 10**12, module) == [
-        ([4], everything),
-        ([3], no_thin),
         ([1, 2, 0], no_matrices),
+        ([3], no_thin),
+        ([4], everything),
     ]
-    assert plan(jobs, 1, module)[-2:] == [([2], no_matrices), ([0], 0)]
-    assert plan(jobs, 10**12, module, pulled=True) == [([4, 3, 1, 2], everything), ([0], 0)]
+    assert plan(jobs, 1, module)[1:3] == [([2], no_matrices), ([0], 0)]
+    assert plan(jobs, 10**12, module, pulled=True) == [([0], 0), ([4, 3, 1, 2], everything)]
     assert plan(jobs, 10**12, module, summed=False) == [([4, 3, 1, 2, 0], everything)]
 
 

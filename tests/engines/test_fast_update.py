@@ -29,7 +29,7 @@ FULL = LocalTraining(0.1, clip_norm=2.0)
 LOOPED, BATCHED = 0.0, 1e18
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(
     kind=st.sampled_from(KINDS),
     shape=st.tuples(

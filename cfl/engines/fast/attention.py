@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cfl.engines.fast.segments import send, starts_of
+from cfl.engines.fast import dropout
+from cfl.engines.fast.batch import Batch, Positions
+from cfl.engines.fast.segments import send, starts_of, wide
 from cfl.runtime import hardware
 
 # What one more bucket costs in launches, and one more padded token in copies of its hidden state.
@@ -31,7 +33,7 @@ def length_buckets(lengths: np.ndarray, width: int, device: torch.device) -> lis
 
 
 class Padding:
-    """Moves rows between [token, head · size] and one [example · head, position, size] tensor per bucket.
+    """Moves rows between [token, head, size] and one [example · head, position, size] tensor per bucket.
 
     Padding repeats the example's own last row, so that an example that is not finite cannot touch another.
     """
@@ -59,11 +61,11 @@ class Padding:
         return [part.view(*shape, -1) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def pad(self, x: Tensor) -> list[Tensor]:
-        return self.split(_Move.apply(x.view(len(x) * self.heads, -1), self.source, self.slots, None))
+        return self.split(_Move.apply(x.reshape(-1, x.shape[-1]), self.source, self.slots, None))
 
     def unpad(self, parts: list[Tensor]) -> Tensor:
-        padded = torch.cat([part.flatten(0, 1) for part in parts])
-        return _Move.apply(padded, self.slots, self.source, self.real).view(-1, self.heads * padded.shape[1])
+        padded = torch.cat([part.flatten(0, 1) for part in parts]) if parts[1:] else parts[0].flatten(0, 1)
+        return _Move.apply(padded, self.slots, self.source, self.real).view(-1, self.heads, padded.shape[1])
 
 
 class _Move(torch.autograd.Function):
@@ -84,20 +86,54 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: Padding,
-    keys: Padding,
-    dropout: Callable[[Tensor, int], Tensor] | None,
+    at: Positions,
+    batch: Batch,
+    mask: Tensor | None,
+    site: int,
+    options: Mapping[str, Any],
 ) -> Tensor:
-    """Attention for each row of `query`. `dropout` gives masks of a width for (query · head) numbers."""
-    scale, wide = (query.shape[1] // keys.heads) ** -0.5, torch.promote_types(query.dtype, torch.float32)
-    biases = keys.split(keys.real.to(wide).log())
-    buckets = zip(
-        queries.pad(query), keys.pad(key), keys.pad(value), biases, queries.split(queries.source), strict=True
-    )
-    outputs = []
-    for q, k, v, bias, source in buckets:
-        weights = torch.add(bias.mT, torch.bmm(q, k.mT), alpha=scale).softmax(-1)
-        if dropout is not None:
-            weights = weights * dropout(source.view(-1), k.shape[1]).view(weights.shape)
+    """Attention for the queries `at` some positions. All tensors are [token, head, size].
+
+    `options` are those that transformers gives an attention function. Dropout takes a `site` for each head.
+    """
+    (_, heads, size), rate, cap = query.shape, options.get("dropout"), options.get("softcap")
+    if key.shape[1] < heads:
+        key, value = (each[:, :, None].expand(-1, -1, heads // each.shape[1], -1) for each in (key, value))
+    queries, keys, biases = _layout(at, batch, heads, size, mask, wide(query.dtype))
+    scale, outputs = options.get("scaling") or size**-0.5, []
+    buckets = queries.pad(query), keys.pad(key), keys.pad(value), biases, queries.split(queries.source)
+    for q, k, v, bias, source in zip(*buckets, strict=True):
+        scores = torch.bmm(q, k.mT)
+        scores = torch.add(bias, (scores * (scale / cap)).tanh() if cap else scores, alpha=cap or scale)
+        weights = scores.softmax(-1)
+        if rate:
+            assert at.seeds is not None
+            seeds, sites = at.seeds.index_select(1, source.view(-1) // heads), site + source.view(-1) % heads
+            weights = weights * dropout.masks(seeds, sites, rate, k.shape[1], weights.dtype).view(
+                weights.shape
+            )
         outputs.append(torch.bmm(weights.to(v.dtype), v))
     return queries.unpad(outputs)
+
+
+def _layout(
+    at: Positions, batch: Batch, heads: int, size: int, mask: Tensor | None, dtype: torch.dtype
+) -> tuple[Padding, Padding, list[Tensor]]:
+    """How queries and keys are padded, and each bucket's scores of 0 and −∞."""
+    known: dict[Any, Any] = batch.layouts
+    if heads not in known:
+        buckets = length_buckets(batch.lengths, heads * size, batch.device)
+        known[heads] = buckets, Padding(batch.lengths, buckets, heads, batch.device)
+    if (name := (at, heads, id(mask))) not in known:
+        (buckets, keys), everywhere = known[heads], at is batch.tokens
+        queries = keys if everywhere else Padding(batch.terms, buckets, heads, batch.device)
+        biases = [bias.mT for bias in keys.split(keys.real.to(dtype).log())]
+        if mask is not None:
+            places = send(batch.places if everywhere else batch.places[batch.scored_at], batch.device)
+            asking, table = queries.split(places[queries.source // heads]), mask[0, 0].to(dtype).log()
+            biases = [
+                table[:, : bias.shape[2]][each[..., 0]] + bias
+                for each, bias in zip(asking, biases, strict=True)
+            ]
+        known[name] = queries, keys, biases, mask  # holding the mask keeps its id its own
+    return known[name][:3]

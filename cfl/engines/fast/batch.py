@@ -6,66 +6,73 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cfl.data.base import ranges
 from cfl.data.tokens import IGNORE, TokenTable
 from cfl.engines.fast import dropout
-from cfl.engines.fast.architecture import Architecture
-from cfl.engines.fast.attention import Padding, length_buckets
 from cfl.engines.fast.segments import Segments, send, starts_of
+from cfl.tasks.text import TextTask
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Positions:
-    """A set of the batch's tokens, all of them or the masked ones, as the layers need to see it."""
+    """A set of the batch's tokens, such as all of them or the scored ones."""
 
     segments: Segments
-    padding: Padding
     seeds: Tensor | None
     """For dropout, which is off without them."""
 
 
 class Batch:
-    """The d-th device has the examples `rows[d]`, masked under `keys[d]`. Without keys it is a test batch."""
+    """The d-th device has the examples `rows[d]`, masked under `keys[d]`, or else as test examples.
+
+    With `training` there is dropout, which derives from the rows' identities, or `by_number` from their numbers.
+    """
 
     def __init__(
         self,
+        task: TextTask,
         table: TokenTable,
-        model: Architecture,
         rows: Sequence[np.ndarray],
         keys: Sequence[int] | None,
+        device: torch.device,
+        training: bool = False,
         by_number: bool = False,
     ) -> None:
-        device, sizes = model.words.weight.device, np.array([len(part) for part in rows])
-        all_rows = np.concatenate(rows)
+        sizes, all_rows = np.array([len(part) for part in rows]), np.concatenate(rows)
         row_keys = None if keys is None else np.repeat(np.array(keys, np.uint64), sizes)
-        text = table.packed(all_rows, row_keys)
-        lengths, places = text.lengths, ranges(np.zeros_like(text.lengths), text.lengths)
-        masked = np.flatnonzero(text.labels != IGNORE)
-
-        self.ids, self.targets = text.input_ids, text.targets()
-        self.position_ids = places
-        if model.position_pad is not None:
-            counted = self.ids != model.position_pad
-            running = np.cumsum(counted)
-            before = np.repeat((running - counted)[starts_of(lengths)], lengths)
-            self.position_ids = (running - before) * counted + model.position_pad
-        self.masked_index, self.labels = send(masked, device), send(text.labels[masked], device)
+        text = task.packed(table, all_rows, row_keys)
+        self.device, self.ids, self.lengths, self.terms = device, text.input_ids, text.lengths, text.targets()
+        self.longest, self.places = int(self.lengths.max()), ranges(np.zeros_like(self.lengths), self.lengths)
+        self.scored_at = np.flatnonzero(text.labels != IGNORE)
+        self.scored_index, self.labels = (
+            send(self.scored_at, device),
+            send(text.labels[self.scored_at], device),
+        )
 
         seeds = None
-        if row_keys is not None:
-            seeds = dropout.token_seeds(
-                np.repeat(row_keys, lengths),
-                np.repeat(all_rows if by_number else table.identities[all_rows], lengths),
-                places,
-                device,
-            )
-        buckets = length_buckets(lengths, model.words.embedding_dim, device)
+        if training and row_keys is not None:
+            names = all_rows if by_number else table.identities[all_rows]
+            keys_by_token, names_by_token = np.repeat(row_keys, self.lengths), np.repeat(names, self.lengths)
+            seeds = dropout.token_seeds(keys_by_token, names_by_token, self.places, device)
+        self.tokens = self.scored = Positions(
+            Segments(np.add.reduceat(self.lengths, starts_of(sizes)), device), seeds
+        )
+        if len(self.scored_at) < len(self.ids):
+            segments = Segments(np.add.reduceat(self.terms, starts_of(sizes)), device)
+            self.scored = Positions(segments, None if seeds is None else seeds[:, self.scored_index])
+        self.layouts: dict[object, object] = {}
+        """What attention has worked out for this batch, for its other layers."""
+        self._sent: list[tuple[Tensor, np.ndarray]] = []
 
-        def positions(counts: np.ndarray, seeds: Tensor | None) -> Positions:
-            segments = Segments(np.add.reduceat(counts, starts_of(sizes)), device)
-            return Positions(segments, Padding(counts, buckets, model.heads, device), seeds)
+    def column(self, values: np.ndarray) -> Tensor:
+        """One value for each token, as [token, 1] on the device."""
+        self._sent.append((send(values.astype(np.int64)[:, None], self.device), values))
+        return self._sent[-1][0]
 
-        self.tokens = positions(lengths, seeds)
-        self.masked = positions(self.targets, None if seeds is None else seeds[:, self.masked_index])
+    def on_host(self, ids: Tensor) -> np.ndarray:
+        """The values of a tensor of ids, without waiting for the accelerator if it came from `column`."""
+        known = (values for column, values in self._sent if column is ids or column is ids._base)
+        return found if (found := next(known, None)) is not None else ids.cpu().numpy().ravel()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfl.data.tokens import TokenTable
 from cfl.engines.base import LocalTraining
 from cfl.engines.fast.batch import Batch
-from cfl.engines.fast.gradients import Dense, Gradient
-from cfl.engines.fast.history import PastStep, past_step
+from cfl.engines.fast.gradients import Dense, Gradient, Scaled, total_of
+from cfl.engines.fast.groups import Planner
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
 from cfl.engines.jobs import DeviceJob, LocalStep
+from cfl.engines.penalties import NormPull, Penalty, Teacher, shrinkage
 from cfl.runtime import hardware
 
 
@@ -29,7 +29,7 @@ def by_parameter(parameters: Collection[Tensor], flat: Tensor) -> dict[Tensor, T
 
 @dataclass(frozen=True)
 class Move:
-    """One SGD step of each device d: rates[d] · gradient + pulls[d] · (w − anchor)."""
+    """One SGD step of each device d: rates[d] · gradient + pulls[d] · (w − centre)."""
 
     gradients: dict[Tensor, Gradient]
     rates: Tensor
@@ -37,12 +37,13 @@ class Move:
 
 
 class Tally:
-    """The loss sums, counts and loss scales of a group's devices."""
+    """The loss sums, counts and loss scales of a group's devices, and the norms of deltas that are clipped."""
 
     def __init__(self, devices: int, like: Tensor, loss_scale: float) -> None:
         self.loss_sums = like.new_zeros(devices, dtype=torch.float64)
         self.counts = np.zeros(devices, np.int64)
         self.scales = like.new_full((devices,), loss_scale)
+        self.norms = like.new_zeros(devices)
 
 
 @dataclass
@@ -50,68 +51,115 @@ class Cohort:
     """Trains the groups of one round. A group's jobs come in falling order of their steps."""
 
     network: Network
-    table: TokenTable
+    planner: Planner
+    batch: Callable[[Sequence[LocalStep]], Batch]
     parameters: list[Tensor]
     training: LocalTraining
-    anchor: Tensor | None
-    mu: float
+    penalties: Sequence[Penalty]
+    narrow: Mapping[Tensor, Tensor]
+    """Under mixed precision, the server's matrices in the products' dtype."""
 
     def __post_init__(self) -> None:
-        self.like = self.network.model.words.weight.detach()
+        self.like, self.trained = self.parameters[0].detach(), set(self.parameters)
+        self.pull = next((each for each in self.penalties if isinstance(each, NormPull)), None)
+        self.shrinkage = shrinkage(self.penalties, self.training.lr)
+        self.teachers = [
+            (
+                each,
+                Layers(server=by_parameter(self.parameters, each.weights), autocast=self.training.autocast),
+            )
+            for each in self.penalties
+            if isinstance(each, Teacher)
+        ]
+
+    @property
+    def pulled(self) -> bool:
+        return self.pull is not None or self.shrinkage is not None
+
+    @cached_property
+    def server(self) -> Tensor:
+        return self._copies(self.parameters, 1)[0]
 
     @cached_property
     def server_offset(self) -> Tensor:
-        assert self.anchor is not None
-        return self._copies(self.parameters, 1)[0].sub_(self.anchor)
+        assert self.pull is not None
+        return self.server - self.pull.centre
 
     def add(self, jobs: Sequence[DeviceJob], copied: list[Tensor], total: Tensor) -> Tally:
-        """Add Σ weight · delta to `total`. The devices hold copies of the `copied` parameters only."""
+        """Add Σ weight · delta to `total`. The devices hold copies of the `copied` parameters only.
+
+        Devices without copies are left for `shrink` to pull.
+        """
         tally, totals = self._tally(jobs), by_parameter(self.parameters, total)
         shares, copies = total.new_tensor([job.weight for job in jobs]), self._copies(copied, len(jobs))
-        past: dict[Tensor, list[PastStep]] = {}
-        if len(jobs[0].steps) > 1:
-            past = {parameter: [] for parameter in set(self.parameters) - set(copied)}
-        for k in range(len(jobs[0].steps)):
-            move = self._step_privately(jobs, k, copied, copies, past, tally)
+        steps, clipping = len(jobs[0].steps), self.training.delta_clip_norm is not None
+        past: dict[Tensor, list[Scaled]] = {each: [] for each in self.trained.difference(copied) if steps > 1}
+        for k in range(steps):
+            move = self._step(jobs, k, copied, copies, past, tally)
             weighted = shares[: len(move.rates)] * move.rates
             while move.gradients:  # each factor is freed as soon as it has been used
                 parameter, gradient = move.gradients.popitem()
-                gradient.add_to_sum(totals[parameter], weighted)
-                if k + 1 < len(jobs[0].steps):
-                    past[parameter].append(past_step(gradient, move.rates))
+                if not clipping:
+                    gradient.add_to_sum(totals[parameter], weighted)
+                if clipping or k + 1 < steps:
+                    past.setdefault(parameter, []).append((gradient, move.rates))
                 del gradient
-            if self.mu and not copied:
+            if self.pull and not copied:
                 total.addcmul_(self.server_offset, shares @ move.pulls)
-        for parameter, copy in by_parameter(copied, copies).items():
-            Dense(copy.sub_(parameter)).add_to_sum(totals[parameter], shares)
+
+        ones = torch.ones_like(shares)
+        deltas: dict[Tensor, Scaled] = {
+            p: (Dense(c.sub_(p)), ones) for p, c in by_parameter(copied, copies).items()
+        }
+        if clipping:
+            for parameter in self.parameters:
+                if terms := past.pop(parameter, None):
+                    deltas[parameter] = (total_of(terms), ones) if terms[1:] else terms[0]
+            squares = [delta.square_norms() * rates.square() for delta, rates in deltas.values()]
+            shares = shares * self._clipped(torch.stack(squares).sum(0).clamp(min=0).sqrt(), tally)
+        for parameter, (delta, rates) in deltas.items():
+            delta.add_to_sum(totals[parameter], shares * rates)
         return tally
+
+    def shrink(self, total: Tensor, weight: float) -> None:
+        """Apply the quadratic pulls to the weighted sum of devices that took one step and held no copies."""
+        if self.shrinkage is not None:
+            centre, share = self.shrinkage
+            total.lerp_((centre - self.server).mul_(weight), share)
 
     def deltas(self, jobs: Sequence[DeviceJob]) -> tuple[Tensor, Tally]:
         """Each device's delta, unweighted, as [device, weight]."""
         tally, copies = self._tally(jobs), self._copies(self.parameters, len(jobs))
         for k in range(len(jobs[0].steps)):
-            self._step_privately(jobs, k, self.parameters, copies, {}, tally)
-        for parameter, copy in by_parameter(self.parameters, copies).items():
-            copy -= parameter
+            self._step(jobs, k, self.parameters, copies, {}, tally)
+        copies -= self.server
+        if self.training.delta_clip_norm is not None:
+            copies *= self._clipped(_norms(copies), tally)[:, None]
         return copies, tally
+
+    def _clipped(self, norms: Tensor, tally: Tally) -> Tensor:
+        """The factor that brings each delta within the bound."""
+        assert self.training.delta_clip_norm is not None
+        tally.norms = norms
+        return (self.training.delta_clip_norm / norms).clamp(max=1)
 
     def _tally(self, jobs: Sequence[DeviceJob]) -> Tally:
         return Tally(len(jobs), self.like, self.training.loss_scale)
 
     def _copies(self, parameters: list[Tensor], devices: int) -> Tensor:
         """The server's values of `parameters`, as [device, weight]."""
-        copies = _rows(self.like, devices, sum(parameter.numel() for parameter in parameters))
+        copies = hardware.aligned_rows(self.like, devices, sum(each.numel() for each in parameters))
         for parameter, copy in by_parameter(parameters, copies).items():
             copy.copy_(parameter)
         return copies
 
-    def _step_privately(
+    def _step(
         self,
         jobs: Sequence[DeviceJob],
         k: int,
         copied: list[Tensor],
         copies: Tensor,
-        past: Mapping[Tensor, list[PastStep]],
+        past: Mapping[Tensor, list[Scaled]],
         tally: Tally,
     ) -> Move:
         """Take step k on the `copies`. Return the rest of the move: the gradients of the shared parameters."""
@@ -124,65 +172,59 @@ class Cohort:
                 move.gradients.pop(parameter).add_to_each(copy, move.rates)
         if offset is not None and copied:
             copies.addcmul_(offset, move.pulls[:, None])
+        if self.shrinkage is not None and copied:
+            copies.lerp_(self.shrinkage[0], self.shrinkage[1])
         return move
 
-    def _offset(self, copied: Tensor | None) -> Tensor | None:
-        """w − anchor for devices with `copied` weights, or for the server. None without a regulariser."""
-        if self.anchor is None or not self.mu:
+    def _offset(self, copies: Tensor | None) -> Tensor | None:
+        """w − centre for devices with `copies` of the weights, or for the server. None without a norm pull."""
+        if self.pull is None:
             return None
-        if copied is None:
+        if copies is None:
             return self.server_offset
-        return torch.sub(copied, self.anchor, out=_rows(copied, *copied.shape))
+        return torch.sub(copies, self.pull.centre, out=hardware.aligned_rows(copies, *copies.shape))
 
     def _move(
         self,
         steps: list[LocalStep],
         own: dict[Tensor, Tensor],
-        past: Mapping[Tensor, list[PastStep]],
+        past: Mapping[Tensor, list[Scaled]],
         offset: Tensor | None,
         tally: Tally,
     ) -> Move:
         """Work out one step of the group's first devices, and count it in `tally`."""
-        training, devices = self.training, slice(len(steps))
-        batch = Batch(
-            self.table,
-            self.network.model,
-            [s.rows for s in steps],
-            [s.key for s in steps],
-            steps[0].draws_by_number,
-        )
-        masked, scales = batch.masked.segments, tally.scales[devices]
-        counts = torch.from_numpy(masked.sizes).to(scales, non_blocking=True)
-        for_norms = training.clip_norm is not None or training.loss_scale > 1
+        training, devices, batch = self.training, slice(len(steps)), self.batch(steps)
+        scored, scales, scaled = batch.scored.segments, tally.scales[devices], training.loss_scale > 1
+        counts = torch.from_numpy(scored.sizes).to(scales, non_blocking=True)
+        for_norms, chunk = training.clip_norm is not None or scaled, self.planner.chunk(len(steps))
         while True:
-            layers = Layers(own, past, training.autocast, for_norms)
-            losses, finite = self.network.backward(batch, layers, scales / counts)
-            gradients = layers.gradients
-            if for_norms:
-                squares = torch.stack([g.square_norms() for g in gradients.values()]).sum(0)
-                finite &= squares.isfinite()
-            if training.loss_scale <= 1 or not (overflowed := ~finite & (scales > 1)).any():
+            layers = Layers(self.trained, self.narrow, own, past, training.autocast, for_norms)
+            losses = self.network.train(
+                batch, layers, chunk, self.teachers, scales / counts if scaled else None
+            )
+            gradients = layers.gradients()
+            # What is not finite anywhere is not finite in the deepest layer.
+            checked = list(gradients.values())[0 if for_norms else -1 :]
+            squares = torch.stack([gradient.square_norms() for gradient in checked]).sum(0)
+            if not scaled or not (overflowed := ~squares.isfinite() & (scales > 1)).any():
                 break
             scales /= 1 + overflowed  # the other devices repeat their step exactly
-        tally.loss_sums[devices] += masked.sum(losses[:, None])[:, 0].where(finite, torch.nan)
-        tally.counts[devices] += masked.sizes
+        tally.loss_sums[devices] += scored.sum(losses[:, None])[:, 0].where(squares.isfinite(), torch.nan)
+        tally.counts[devices] += scored.sizes
 
+        times = scales if scaled else counts  # the recorded gradients are this many times the mean loss's
         pulls, rates = torch.zeros_like(scales), torch.full_like(scales, -training.lr)
-        if offset is not None:
+        if offset is not None and self.pull is not None:
             distances = _norms(offset)
-            pulls = (self.mu / distances).where(distances != 0, 0)
+            pulls = (self.pull.strength / distances).where(distances != 0, 0)
         if training.clip_norm is not None:
-            squares = squares / scales / scales
+            squares = squares / times / times
             if offset is not None:
                 offsets = by_parameter(self.parameters, offset)
                 dots = torch.stack([g.dots(offsets[parameter]) for parameter, g in gradients.items()]).sum(0)
-                squares += 2 * pulls * dots / scales + (pulls * distances) ** 2
+                squares += 2 * pulls * dots / times + (pulls * distances) ** 2
             rates *= (training.clip_norm / (squares.clamp(min=0).sqrt() + 1e-6)).clamp(max=1)
-        return Move(gradients, rates / scales, rates * pulls)
-
-
-def _rows(like: Tensor, count: int, width: int) -> Tensor:
-    return like.new_empty(count, hardware.aligned(width))[:, :width]
+        return Move(gradients, rates / times, rates * pulls)
 
 
 def _norms(flat: Tensor, piece: int = 4096) -> Tensor:

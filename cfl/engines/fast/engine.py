@@ -1,57 +1,43 @@
-"""The engine's four operations, each a loop over groups of devices or batches of rows."""
+"""The engine's operations, each a loop over groups of devices or batches of rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cfl.data.base import FederatedData
+from cfl.data.base import FederatedData, ranges
 from cfl.data.tokens import TokenBatches
 from cfl.engines.base import Engine, Evaluation, LocalTraining, Work
-from cfl.engines.fast.architecture import Architecture, why_not_stock
 from cfl.engines.fast.batch import Batch
-from cfl.engines.fast.cohort import Cohort, by_parameter
+from cfl.engines.fast.cohort import Cohort, Tally, by_parameter
 from cfl.engines.fast.groups import Planner
 from cfl.engines.fast.layers import Layers
 from cfl.engines.fast.network import Network
 from cfl.engines.fast.segments import starts_of
-from cfl.engines.jobs import CohortUpdate, DeviceJob
+from cfl.engines.jobs import CohortUpdate, DeviceJob, LocalStep
 from cfl.engines.penalties import NormPull, Penalty
 from cfl.engines.reference import ReferenceEngine
 from cfl.runtime import hardware, heap
-from cfl.runtime.stateful import overrides
+from cfl.runtime.modes import evaluating
 from cfl.tasks.base import Task
-from cfl.tasks.masked_lm import MaskedLM
+from cfl.tasks.text import TextTask
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
-
-def why_not_fast(module: nn.Module, data: FederatedData) -> str | None:
-    """What keeps the fast engine from computing the reference engine's update, or None if nothing does."""
-    if not isinstance(module, MaskedLM):
-        return f"{type(module).__name__} is not a MaskedLM"
-    for method in ("make_batch", "loss", "scores", "forward", "training_step"):
-        if overrides(module, MaskedLM, method):
-            return f"{type(module).__name__} overrides {method}"
-    if not isinstance(data, TokenBatches) or overrides(data, TokenBatches, "batch"):
-        return f"{type(data).__name__} builds its own batches"
-    for name, part in module.named_modules():
-        if any(getattr(part, hooks) for hooks in HOOKS) or "forward" in vars(part):
-            return f"{name or 'the module'} has a hook or a replaced forward"
-    saved = module.state_dict().keys()
-    if any(name in saved and buffer.is_floating_point() for name, buffer in module.named_buffers()):
-        return "the module has buffers that are averaged"
-    return why_not_stock(module.net)
+log = logging.getLogger(__name__)
+Item = TypeVar("Item")
 
 
 class FastEngine(Engine):
-    """For a run that `why_not_fast` has passed."""
+    """Get one from `checked_engine`, which holds it to the reference first."""
 
     name = "fast"
+    task: TextTask
 
     def __init__(
         self,
@@ -60,111 +46,188 @@ class FastEngine(Engine):
         training: LocalTraining,
         eval_batch_size: int = 256,
         memory_budget_mb: int | None = None,
+        last_attention: int = 0,
     ) -> None:
         super().__init__(task, data, training, eval_batch_size)
         assert isinstance(data, TokenBatches)
-        self.table, self.memory_budget_mb = data.table, memory_budget_mb
-        self.reference = ReferenceEngine(task, data, training, eval_batch_size)
+        self.table, self.device = data.table, self.weights.device
         self.parameters = list(self.weights.parameters.values())
-        self.network = Network(Architecture.of(task.net))
-        model_bytes = sum(parameter.nbytes for parameter in self.parameters)
+        self.network = Network(self.task.net)
+        self.network.last_attention = last_attention
+        model_bytes = sum(parameter.nbytes for parameter in task.parameters())
+        automatic = hardware.automatic_budget(self.device, model_bytes)
+        budget = automatic if memory_budget_mb is None else memory_budget_mb * hardware.MB
+        with self._plain_modes():
+            shape = self.network.shape(self._batch([data.partition.train.rows[:1]], None), self.parameters)
+        self.planner = Planner(
+            self.task, self.table, shape, self.parameters, budget // self.parameters[0].itemsize
+        )
         # Under a small budget, trimming as often would fault each device's memory in anew.
-        self.heap_allowance = max(self.budget_bytes, hardware.cpu_budget(model_bytes))
-        if self.network.model.words.weight.is_cpu:
+        self.heap_allowance = max(budget, automatic)
+        if self.device.type == "cpu":
             # Twice the budget, since a block that finds no gap in the heap is faulted in anew at each step.
-            heap.reserve(2 * self.budget_bytes + 2 * model_bytes)
-
-    @property
-    def budget_bytes(self) -> int:
-        if self.memory_budget_mb is not None:
-            return self.memory_budget_mb * hardware.MB
-        model_bytes = sum(parameter.nbytes for parameter in self.task.parameters())
-        return hardware.automatic_budget(self.network.model.words.weight.device, model_bytes)
+            heap.reserve(2 * budget + 2 * model_bytes)
 
     def train(self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()) -> CohortUpdate:
-        if not self._covers(penalties):
-            return self.reference.train(jobs, penalties)
-        cohort, total, tallies = self._cohort(penalties), self.weights.zeros(), []
-        with self._planning() as planner:
-            for group in planner.groups(jobs, cohort.mu > 0, summed=True):
-                heap.trim(self.heap_allowance)
-                members = [jobs[number] for number in group.numbers]
-                tallies.append((group.numbers, cohort.add(members, group.copied, total)))
-        loss_sums, counts = np.zeros(len(jobs)), np.zeros(len(jobs), np.int64)
-        for numbers, tally in tallies:
-            loss_sums[numbers], counts[numbers] = tally.loss_sums.cpu().numpy(), tally.counts
-        return CohortUpdate(total, sum(job.weight for job in jobs), loss_sums, counts)
+        if not _are_declared(penalties):
+            return self._reference.train(jobs, penalties)
+        total, tallies = self.weights.zeros(), []
+        with self._plain_modes():
+            cohort = self._cohort(penalties)
+            summed = not (cohort.pulled and self.training.delta_clip_norm)
+            groups = list(self.planner.groups(jobs, summed, cohort.pulled))
+            for holding in (False, True):
+                for group in self._trimming(each for each in groups if bool(each.copied) == holding):
+                    tallies.append(
+                        (group.numbers, cohort.add([jobs[i] for i in group.numbers], group.copied, total))
+                    )
+                if not holding:
+                    cohort.shrink(total, sum(jobs[i].weight for numbers, _ in tallies for i in numbers))
+        return self._update(total, jobs, tallies)
 
     def deltas(
         self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()
     ) -> Iterator[tuple[list[int], CohortUpdate]]:
-        if not self._covers(penalties):
-            yield from self.reference.deltas(jobs, penalties)
+        if not _are_declared(penalties):
+            yield from self._reference.deltas(jobs, penalties)
             return
-        cohort = self._cohort(penalties)
-        with self._planning() as planner:
-            groups = list(planner.groups(jobs, cohort.mu > 0, summed=False))
-        for group in groups:
-            heap.trim(self.heap_allowance)
+        with self._plain_modes():
+            cohort = self._cohort(penalties)
+        for group in self._trimming(self.planner.groups(jobs, False, cohort.pulled)):
             members = [jobs[number] for number in group.numbers]
-            with self._planning():
+            with self._plain_modes():
                 deltas, tally = cohort.deltas(members)
-            shares = deltas.new_tensor([job.weight for job in members])
-            losses = tally.loss_sums.cpu().numpy(), tally.counts
-            yield group.numbers, CohortUpdate(shares @ deltas, float(shares.sum()), *losses, deltas=deltas)
+                total = deltas.new_tensor([job.weight for job in members]) @ deltas
+            yield group.numbers, self._update(total, members, [(list(range(len(members))), tally)], deltas)
 
     def work(self, jobs: Sequence[DeviceJob]) -> Work:
-        with self._planning() as planner:
-            return planner.work(jobs) if jobs else Work([])
+        return self.planner.work(jobs) if jobs else Work([])
 
     def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
-        return (
-            Evaluation(*self._packed_losses(rows, None, None))
-            if key is None
-            else self.reference.evaluate(rows, key)
-        )
+        parts = []
+        with self._plain_modes(), evaluating(self.network.net):
+            for places in self._trimming(self.planner.batches(rows, self.eval_batch_size)):
+                batch = self._batch([rows[places]], key)
+                parts.append(
+                    (
+                        places,
+                        batch.terms,
+                        *self.network.evaluate(batch, self.planner.chunk(1), self.task.has_accuracy),
+                    )
+                )
+        return _evaluation(parts, len(rows), self.task.has_accuracy)
 
     def gradient(
         self, rows: np.ndarray, key: int | None = None, *, training: bool = False
     ) -> tuple[Evaluation, Tensor]:
-        gradient = self.weights.zeros()
-        sums, counts = self._packed_losses(rows, key, by_parameter(self.parameters, gradient))
-        return Evaluation(sums, counts), gradient.div_(max(int(counts.sum()), 1))
+        gradient, parts = self.weights.zeros(), []
+        totals, one = by_parameter(self.parameters, gradient), gradient.new_ones(1)
+        with self._plain_modes(), nullcontext() if training else evaluating(self.network.net):
+            for places in self._trimming(self.planner.batches(rows, self.eval_batch_size)):
+                batch, layers = self._batch([rows[places]], key, training), Layers(totals)
+                terms = self.network.differentiate(batch, layers, self.planner.chunk(1))
+                parts.append((places, batch.terms, terms, terms))
+                for parameter, part in layers.gradients().items():
+                    part.add_to_sum(totals[parameter], one)
+        found = _evaluation(parts, len(rows), False)
+        return found, gradient.div_(max(int(found.counts.sum()), 1))
 
-    def _packed_losses(
-        self, rows: np.ndarray, key: int | None, totals: dict[Tensor, Tensor] | None
+    def shares(
+        self, groups: Sequence[np.ndarray], directions: Sequence[Tensor], key: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's loss sum and count. The gradient of the sums' sum is added to `totals`."""
-        sums, counts = np.zeros(len(rows)), np.zeros(len(rows), np.int64)
-        one = self.network.model.words.weight.new_ones(1)
-        with self._planning() as planner:
-            for part in planner.batches(rows, self.eval_batch_size):
-                heap.trim(self.heap_allowance)
-                batch = Batch(self.table, self.network.model, [rows[part]], None if key is None else [key])
-                layers = Layers()
-                if totals is None:
-                    losses = self.network.losses(batch, layers)
-                else:
-                    losses, _ = self.network.backward(batch, layers, one)
-                    for parameter, gradient in layers.gradients.items():
-                        gradient.add_to_sum(totals[parameter], one)
-                sums[part] = np.add.reduceat(losses.cpu().numpy(), starts_of(batch.targets))
-                counts[part] = batch.targets
-        return sums, counts
+        """Each group stands where a device would, so that one pass gives the slopes of many."""
+        sums, slopes = np.zeros(len(groups)), np.zeros((len(groups), len(directions), len(self.parameters)))
+        rows = np.concatenate([np.zeros(0, np.int64), *groups])
+        owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+        views = [by_parameter(self.parameters, direction) for direction in directions]
+        with self._plain_modes(), evaluating(self.network.net):
+            for places in self._trimming(self.planner.batches(rows, len(rows), by_length=False)):
+                present, firsts = np.unique(owners[places], return_index=True)
+                batch, layers = (
+                    self._batch(np.split(rows[places], firsts[1:]), key),
+                    Layers(set(self.parameters)),
+                )
+                terms = self.network.differentiate(batch, layers, self.planner.chunk(len(present)))
+                sums[present] += batch.scored.segments.sum(terms[:, None])[:, 0].cpu().numpy()
+                gradients, none = layers.gradients(), self.parameters[0].new_zeros(len(present))
+                for j, view in enumerate(views):
+                    dots = [gradients[each].dots(view[each]) if each in gradients else none for each in view]
+                    slopes[present, j] += torch.stack(dots, 1).cpu().numpy()
+                del gradients
+        return sums, slopes
 
-    def _covers(self, penalties: Sequence[Penalty]) -> bool:
-        return len(penalties) < 2 and all(isinstance(each, NormPull) for each in penalties)
+    def _batch(self, rows: Sequence[np.ndarray], key: int | None, training: bool = False) -> Batch:
+        return Batch(
+            self.task, self.table, rows, None if key is None else [key] * len(rows), self.device, training
+        )
 
     def _cohort(self, penalties: Sequence[Penalty]) -> Cohort:
-        pull = next((penalty for penalty in penalties if isinstance(penalty, NormPull)), None)
-        anchor, mu = (pull.centre, pull.strength) if pull else (None, 0.0)
-        return Cohort(self.network, self.table, self.parameters, self.training, anchor, mu)
+        def batch(steps: Sequence[LocalStep]) -> Batch:
+            rows, keys = [step.rows for step in steps], [step.key for step in steps]
+            return Batch(self.task, self.table, rows, keys, self.device, True, steps[0].draws_by_number)
+
+        narrow = {**self._frozen_narrow, **self._narrow(trained=True)}
+        return Cohort(self.network, self.planner, batch, self.parameters, self.training, penalties, narrow)
+
+    def _narrow(self, trained: bool) -> dict[Tensor, Tensor]:
+        """Matrices in the dtype of the products, cast once rather than at each step."""
+        dtype, uses = self.training.autocast, self.planner.shape.uses
+        chosen = {each for each, use in uses if dtype and use != "table" and each.requires_grad == trained}
+        return {each: each.detach().to(dtype) for each in chosen}
+
+    @cached_property
+    def _frozen_narrow(self) -> dict[Tensor, Tensor]:
+        return self._narrow(trained=False)
+
+    @cached_property
+    def _reference(self) -> ReferenceEngine:
+        log.warning(
+            "Devices train on the reference engine: the fast one takes no function, and one norm pull at most."
+        )
+        return ReferenceEngine(self.task, self.data, self.training)
+
+    def _update(
+        self,
+        total: Tensor,
+        jobs: Sequence[DeviceJob],
+        tallies: Sequence[tuple[list[int], Tally]],
+        deltas: Tensor | None = None,
+    ) -> CohortUpdate:
+        (loss_sums, norms), counts = np.zeros((2, len(jobs))), np.zeros(len(jobs), np.int64)
+        for numbers, tally in tallies:
+            loss_sums[numbers], norms[numbers] = tally.loss_sums.cpu().numpy(), tally.norms.cpu().numpy()
+            counts[numbers] = tally.counts
+        weight = sum(job.weight for job in jobs)
+        return CohortUpdate(
+            total, weight, loss_sums, counts, norms if self.training.delta_clip_norm else None, deltas
+        )
+
+    def _trimming(self, items: Iterable[Item]) -> Iterator[Item]:
+        for item in items:
+            heap.trim(self.heap_allowance)
+            yield item
 
     @contextmanager
-    def _planning(self) -> Iterator[Planner]:
-        """A planner, with the caller's autograd and autocast modes set aside."""
-        weight = self.network.model.words.weight
-        with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-            yield Planner(
-                self.table, self.network.model, self.weights, self.budget_bytes // weight.element_size()
-            )
+    def _plain_modes(self) -> Iterator[None]:
+        """Set the caller's autograd and autocast modes aside."""
+        with torch.no_grad(), torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False):
+            yield
+
+
+def _are_declared(penalties: Sequence[Penalty]) -> bool:
+    return not any(map(callable, penalties)) and sum(isinstance(each, NormPull) for each in penalties) <= 1
+
+
+def _evaluation(
+    parts: Sequence[tuple[np.ndarray, np.ndarray, Tensor, Tensor]], rows: int, scored: bool
+) -> Evaluation:
+    """Each part has its rows' places and counts, and its terms' losses and hits."""
+    counts = np.zeros(rows, np.int64)
+    for places, terms, *_ in parts:
+        counts[places] = terms
+    starts, (losses, hits) = starts_of(counts), np.zeros((2, counts.sum()))
+    for places, terms, *values in parts:
+        at = ranges(starts[places], terms)
+        losses[at], hits[at] = (each.cpu().numpy() for each in values)
+    scores = {"accuracy": np.add.reduceat(hits, starts)} if scored else {}
+    return Evaluation(np.add.reduceat(losses, starts), counts, scores, losses)

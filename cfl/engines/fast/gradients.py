@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,11 +11,15 @@ import torch
 from torch import Tensor
 
 from cfl.data.base import ranges
-from cfl.engines.fast.segments import Segments, bag_sums, send, starts_of
+from cfl.engines.fast import products
+from cfl.engines.fast.segments import Segments, bag_sums, send, starts_of, wide
 
 
 class Gradient(ABC):
-    """g_d for each device d. `rates` and all results have one entry per device."""
+    """g_d for each device d. `rates` and all results have one entry per device.
+
+    As a past step, rate_d · g_d stands in for part of a device's matrix. Later steps may have fewer devices.
+    """
 
     @abstractmethod
     def square_norms(self) -> Tensor:
@@ -25,12 +30,22 @@ class Gradient(ABC):
         """⟨g_d, other⟩, where `other` has the parameter's shape, or one such value per device."""
 
     @abstractmethod
-    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
-        """copied[d] += rate_d · g_d."""
+    def add_to_each(self, copies: Tensor, rates: Tensor) -> None:
+        """copies[d] += rate_d · g_d."""
 
     @abstractmethod
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         """total += Σ rate_d · g_d."""
+
+    @abstractmethod
+    def add_product(
+        self, target: Tensor, x: Tensor, segments: Segments, rates: Tensor, transposed: bool
+    ) -> None:
+        """target += rate_d · x g_d, or with g_d `transposed`."""
+
+    @abstractmethod
+    def rows_at(self, segments: Segments, ids: np.ndarray) -> Tensor:
+        """For each row of `segments`, row `ids[i]` of its device's gradient."""
 
 
 class Dense(Gradient):
@@ -46,15 +61,20 @@ class Dense(Gradient):
     def dots(self, other: Tensor) -> Tensor:
         return (self.values * other).flatten(1).sum(1)
 
-    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
-        copied.addcmul_(self.values, rates.view(-1, *[1] * (copied.dim() - 1)))
+    def add_to_each(self, copies: Tensor, rates: Tensor) -> None:
+        copies.addcmul_(self.values, rates.view(-1, *[1] * (copies.dim() - 1)))
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         total.view(-1).addmv_(self.values.flatten(1).T, rates)
 
-    def rows_at(self, owners: np.ndarray, ids: np.ndarray) -> Tensor:
-        device = self.values.device
-        return self.values[send(owners, device), send(ids, device)]
+    def add_product(
+        self, target: Tensor, x: Tensor, segments: Segments, rates: Tensor, transposed: bool
+    ) -> None:
+        scaled = x * segments.spread(rates)[:, None]
+        segments.add_product(target, scaled, self.values.mT if transposed else self.values)
+
+    def rows_at(self, segments: Segments, ids: np.ndarray) -> Tensor:
+        return self.values[segments.owner, send(ids, segments.device)]
 
 
 class Factored(Gradient):
@@ -66,54 +86,68 @@ class Factored(Gradient):
     def for_norms(self) -> Factored | Dense:
         """The form in which taking the norm and then updating costs less."""
         (rows, outputs), inputs, devices = self.g.shape, self.x.shape[1], len(self.segments)
-        if rows * (inputs + outputs) < devices * inputs * outputs / 2:
-            return self
-        return Dense(
-            self.segments.add_outer(self.x.new_empty(devices, outputs, inputs), self.g, self.x, beta=0)
+        return self if rows * (inputs + outputs) < devices * inputs * outputs / 2 else self.written_out()
+
+    def written_out(self) -> Dense:
+        values = self.x.new_empty(
+            len(self.segments), self.g.shape[1], self.x.shape[1], dtype=wide(self.x.dtype)
         )
+        return Dense(self.segments.add_outer(values, self.g, self.x, beta=0))
 
     def square_norms(self) -> Tensor:
         return self.segments.outer_square_norms(self.g, self.x)
 
     def dots(self, other: Tensor) -> Tensor:
-        back = self.g @ other if other.dim() == 2 else self.segments.product(self.g, other)
+        other = other.to(self.g.dtype)
+        back = products.product(self.g, other) if other.dim() == 2 else self.segments.product(self.g, other)
         return self.segments.sum(back.mul_(self.x)).sum(1)
 
-    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
-        self.segments.add_outer(copied, *self._scaled(rates))
+    def add_to_each(self, copies: Tensor, rates: Tensor) -> None:
+        self.segments.add_outer(copies, *self._scaled(rates))
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         g, x = self._scaled(rates)
-        total.addmm_(g.T, x)
+        products.add_product(total, g.T, x)
 
-    def rows_at(self, owners: np.ndarray, ids: np.ndarray) -> Tensor:
-        """Row `ids[i]` of the gradient of device `owners[i]`."""
-        device, sizes = self.x.device, self.segments.sizes[owners]
-        rows = ranges(self.segments.starts[owners], sizes)
-        index = send(rows, device)
-        weights = self.g[index, send(np.repeat(ids, sizes), device)]
-        return bag_sums(self.x, index, send(starts_of(sizes), device), weights)
+    def add_product(
+        self, target: Tensor, x: Tensor, segments: Segments, rates: Tensor, transposed: bool
+    ) -> None:
+        left, right = (self.x, self.g) if transposed else (self.g, self.x)
+        segments.add_low_rank(target, x.to(left.dtype), left, right, self.segments, rates)
+
+    def rows_at(self, segments: Segments, ids: np.ndarray) -> Tensor:
+        device, sizes = self.x.device, self.segments.sizes[segments.owners]
+        index = send(ranges(self.segments.starts[segments.owners], sizes), device)
+        weights, dtype = self.g[index, send(np.repeat(ids, sizes), device)], wide(self.x.dtype)
+        return bag_sums(self.x.to(dtype), index, send(starts_of(sizes), device), weights.to(dtype))
 
     def _scaled(self, rates: Tensor) -> tuple[Tensor, Tensor]:
-        by_row = self.segments.spread(rates)[:, None]
-        return (self.g * by_row, self.x) if self.g.shape[1] < self.x.shape[1] else (self.g, self.x * by_row)
+        by_row, dtype = self.segments.spread(rates)[:, None], self.g.dtype
+        if self.g.shape[1] < self.x.shape[1]:
+            return (self.g * by_row).to(dtype), self.x
+        return self.g, (self.x * by_row).to(dtype)
 
 
-class Rows(Gradient):
+class LookUps(Gradient):
     """An embedding table's gradient: one row for each distinct id that each device looked up."""
 
-    def __init__(self, g: Tensor, ids: np.ndarray, segments: Segments, padding_id: int | None) -> None:
+    def __init__(self, g: Tensor, ids: np.ndarray, owners: np.ndarray, padding_id: int | None = None) -> None:
         size = int(ids.max()) + 1
-        pairs, order, starts = _runs(segments.owners * size + ids, g.device)
-        self.owners, self.ids = np.divmod(pairs, size)
-        self.segments = Segments(np.bincount(self.owners), g.device)
+        pairs, order, starts = _runs(owners * size + ids, g.device)
+        owners, self.ids = np.divmod(pairs, size)
+        self.segments = Segments(np.bincount(owners), g.device)
         self.rows = bag_sums(g, order, starts)
         if padding_id is not None and padding_id in self.ids:
-            self.rows[send(self.ids == padding_id, g.device)] = 0
+            self.rows.masked_fill_(send(self.ids == padding_id, g.device)[:, None], 0)
 
     @cached_property
     def where(self) -> tuple[Tensor, Tensor]:
         return self.segments.owner, send(self.ids, self.rows.device)
+
+    @cached_property
+    def _padded(self) -> tuple[Tensor, Tensor]:
+        """The ids and rows of each device, padded with rows of zeros."""
+        return self.segments.pad(self.where[1][:, None])[:, :, 0], self.segments.pad(self.rows, zeros=True)
 
     def square_norms(self) -> Tensor:
         return self.dots_with_rows(self.rows)
@@ -124,36 +158,101 @@ class Rows(Gradient):
     def dots_with_rows(self, rows: Tensor) -> Tensor:
         return self.segments.sum(self.rows * rows).sum(1)
 
-    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
-        copied[self.where] = copied[self.where].addcmul_(self.rows, self.segments.spread(rates)[:, None])
+    def add_to_each(self, copies: Tensor, rates: Tensor) -> None:
+        copies[self.where] = copies[self.where].addcmul_(self.rows, self.segments.spread(rates)[:, None])
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
         ids, order, starts = _runs(self.ids, total.device)
         sums = bag_sums(self.rows, order, starts, self.segments.spread(rates)[order])
         total.index_add_(0, send(ids, total.device), sums)  # the ids are distinct, so the order is fixed
 
+    def add_product(
+        self, target: Tensor, x: Tensor, segments: Segments, rates: Tensor, transposed: bool
+    ) -> None:
+        (ids, rows), by_row = self._padded, segments.spread(rates)[:, None]
+        if transposed:  # a device's ids are distinct but for padding, which adds zeros, so the order is fixed
+            target.scatter_add_(
+                1, segments.spread(ids), segments.product(x * by_row, rows.mT).to(target.dtype)
+            )
+        else:
+            segments.add_product(target, torch.gather(x, 1, segments.spread(ids)) * by_row, rows)
+
+    def rows_at(self, segments: Segments, ids: np.ndarray) -> Tensor:
+        size = max(int(ids.max()), int(self.ids.max())) + 1
+        held, wanted = self.segments.owners * size + self.ids, segments.owners * size + ids
+        places = np.searchsorted(held, wanted).clip(max=len(held) - 1)
+        absent = send(held[places] != wanted, segments.device)[:, None]
+        return self.rows.index_select(0, send(places, segments.device)).masked_fill_(absent, 0)
+
 
 class Tied(Gradient):
-    """The word embeddings' gradient when the decoder shares them: the sum of both uses."""
+    """The gradient of a matrix that is both multiplied by and looked up in: the sum of both uses."""
 
-    def __init__(self, decoder: Factored | Dense, lookups: Rows) -> None:
-        self.decoder, self.lookups = decoder, lookups
+    def __init__(self, matrix: Factored | Dense, look_ups: LookUps) -> None:
+        self.matrix, self.look_ups = matrix, look_ups
 
     def square_norms(self) -> Tensor:
-        lookups = self.lookups
-        overlap = self.decoder.rows_at(lookups.owners, lookups.ids)
-        return self.decoder.square_norms() + lookups.dots_with_rows(lookups.rows.add(overlap, alpha=2))
+        look_ups = self.look_ups
+        overlap = self.matrix.rows_at(look_ups.segments, look_ups.ids)
+        return self.matrix.square_norms() + look_ups.dots_with_rows(look_ups.rows.add(overlap, alpha=2))
 
     def dots(self, other: Tensor) -> Tensor:
-        return self.decoder.dots(other) + self.lookups.dots(other)
+        return self.matrix.dots(other) + self.look_ups.dots(other)
 
-    def add_to_each(self, copied: Tensor, rates: Tensor) -> None:
-        self.decoder.add_to_each(copied, rates)
-        self.lookups.add_to_each(copied, rates)
+    def add_to_each(self, copies: Tensor, rates: Tensor) -> None:
+        self.matrix.add_to_each(copies, rates)
+        self.look_ups.add_to_each(copies, rates)
 
     def add_to_sum(self, total: Tensor, rates: Tensor) -> None:
-        self.decoder.add_to_sum(total, rates)
-        self.lookups.add_to_sum(total, rates)
+        self.matrix.add_to_sum(total, rates)
+        self.look_ups.add_to_sum(total, rates)
+
+    def add_product(
+        self, target: Tensor, x: Tensor, segments: Segments, rates: Tensor, transposed: bool
+    ) -> None:
+        self.matrix.add_product(target, x, segments, rates, transposed)
+        self.look_ups.add_product(target, x, segments, rates, transposed)
+
+    def rows_at(self, segments: Segments, ids: np.ndarray) -> Tensor:
+        return self.matrix.rows_at(segments, ids) + self.look_ups.rows_at(segments, ids)
+
+
+Scaled = tuple[Gradient, Tensor]
+"""A gradient, and each of its devices' rate."""
+
+
+def total_of(terms: Sequence[Scaled]) -> Gradient:
+    """Σ rate · gradient, over several uses or steps of one parameter. The first term has every device."""
+    flat = [(part, rates) for each, rates in terms for part in _parts(each)]
+    dense = [(part, rates) for part, rates in flat if isinstance(part, Dense)]
+    factored = [(part, rates) for part, rates in flat if isinstance(part, Factored)]
+    looked_up = [(part, rates) for part, rates in flat if isinstance(part, LookUps)]
+    matrix: Dense | Factored | None = None
+    if dense:
+        like = dense[0][0].values
+        matrix = Dense(like.new_zeros(len(terms[0][1]), *like.shape[1:]))
+        for part, rates in (*dense, *factored):
+            part.add_to_each(matrix.values[: len(rates)], rates)
+    elif factored:
+        owners = np.concatenate([part.segments.owners for part, _ in factored])
+        order = send(np.argsort(owners, kind="stable"), terms[0][1].device)
+        g, x = (
+            torch.cat(side)[order] for side in zip(*(part._scaled(r) for part, r in factored), strict=True)
+        )
+        matrix = Factored(g, x, Segments(np.bincount(owners), g.device))
+    if not looked_up:
+        assert matrix is not None
+        return matrix
+    look_ups = LookUps(
+        torch.cat([part.rows * part.segments.spread(rates)[:, None] for part, rates in looked_up]),
+        np.concatenate([part.ids for part, _ in looked_up]),
+        np.concatenate([part.segments.owners for part, _ in looked_up]),
+    )
+    return look_ups if matrix is None else Tied(matrix, look_ups)
+
+
+def _parts(gradient: Gradient) -> list[Gradient]:
+    return [gradient.matrix, gradient.look_ups] if isinstance(gradient, Tied) else [gradient]
 
 
 def _runs(keys: np.ndarray, device: torch.device) -> tuple[np.ndarray, Tensor, Tensor]:

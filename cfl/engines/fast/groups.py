@@ -1,4 +1,4 @@
-"""Which devices train together, and which rows are evaluated together, within a memory budget."""
+"""The cost model: which devices train together and what they copy, within a memory budget, and what that takes."""
 
 from __future__ import annotations
 
@@ -8,23 +8,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from cfl.data.tokens import TokenTable
 from cfl.engines.base import Work
-from cfl.engines.fast.architecture import Architecture
+from cfl.engines.fast.network import Shape
 from cfl.engines.fast.segments import starts_of
 from cfl.engines.jobs import DeviceJob
 from cfl.runtime import hardware
-from cfl.runtime.weights import Weights
+from cfl.tasks.text import TextTask
 
 # A copied matrix costs about this many multiply-adds per element and step beyond a shared one, in the time of
-# the corrections that would replace it. The decoder's have few rows, and so run at half the rate.
-DECODER_COST = 22
-ENCODER_COST = 45
+# the corrections that would replace it. Those at scored positions have few rows, and so run at half the rate.
+SCORED_COST = 22
+TOKENS_COST = 45
 CORRECTION_LAUNCHES = 5e6
 """The multiply-adds that a matrix's correction for one past step costs, however few its rows."""
 HISTORY_STEPS = 8
+LARGE_TABLE = 2**17
+"""A smaller embedding table is copied rather than corrected."""
+LOGITS_SHARE = 4
+"""One chunk of logits takes at most the budget over this."""
 # For balancing ranks, fitted on a CPU: the multiply-adds of a large product that take as long as ...
 NUMBER_COST = 75  # the pointwise work on one activation
 THIN_COST = 3  # one multiply-add of a device's own small products
@@ -33,7 +37,7 @@ LAYER_LAUNCHES = 500
 
 
 class Matrices:
-    """Large matrices that are shared or copied together, and what either costs a device with `steps`."""
+    """Matrices, once for each use, that are shared or copied together, and what either costs a device with `steps`."""
 
     def __init__(self, weights: list[Tensor], copy_cost: int) -> None:
         self.weights, self.copy_cost = weights, copy_cost
@@ -63,26 +67,35 @@ class Group:
 class Planner:
     """Plans from shapes alone. The budget and all costs count numbers, not bytes."""
 
-    def __init__(self, table: TokenTable, model: Architecture, weights: Weights, budget: int) -> None:
-        self.table, self.model, self.budget = table, model, budget
-        everything, decoder = list(weights.parameters.values()), model.head.decoder.weight
-        layers = [part for block in model.blocks for part in vars(block).values()]
-        matrices: list[Tensor] = [layer.weight for layer in layers if isinstance(layer, nn.Linear)]
-        self.decoder, self.encoder = Matrices([decoder], DECODER_COST), Matrices(matrices, ENCODER_COST)
-        last = model.blocks[-1]
-        thin = {part.weight for part in (last.query, last.mix, last.up, last.down, model.head.dense)}
-        # By level: all weights, all but the matrices that see masked rows only, no large matrix, nothing.
-        shared = [set(), {decoder, *thin}, {decoder, *thin, *matrices}, set(everything)]
-        self.copied = [[each for each in everything if each not in level] for level in shared]
-        self.private_sizes = [sum(each.numel() for each in level) for level in self.copied]
+    def __init__(
+        self, task: TextTask, table: TokenTable, shape: Shape, trained: list[Tensor], budget: int
+    ) -> None:
+        self.task, self.table, self.shape, self.budget = task, table, shape, budget
+        self.device = trained[0].device
 
-    def groups(self, jobs: Sequence[DeviceJob], pulled: bool, summed: bool) -> Iterator[Group]:
-        """A device over the budget is a group alone.
+        def matrices(kind: str, is_trained: bool, copy_cost: int = 0) -> Matrices:
+            chosen = [each for each, use in shape.uses if use == kind and each.requires_grad == is_trained]
+            return Matrices(chosen, copy_cost)
+
+        self.scored, self.tokens = (
+            matrices("scored", True, SCORED_COST),
+            matrices("tokens", True, TOKENS_COST),
+        )
+        self.frozen_scored, self.frozen_tokens = matrices("scored", False), matrices("tokens", False)
+        tables = {each for each in matrices("table", True).weights if each.numel() > LARGE_TABLE}
+        thin = tables.union(self.scored.weights).difference(self.tokens.weights)
+        # By level: all weights, all but tables and matrices that see scored rows only, no matrix, nothing.
+        shared = [set(), thin, thin.union(self.tokens.weights), set(trained)]
+        self.copied = [[each for each in trained if each not in level] for level in shared]
+        self.copied_sizes = [sum(each.numel() for each in level) for level in self.copied]
+
+    def groups(self, jobs: Sequence[DeviceJob], summed: bool = True, pulled: bool = False) -> Iterator[Group]:
+        """A device over the budget is a group alone. Groups without copies come first.
 
         Args:
             jobs: The cohort.
-            pulled: Whether the regulariser is on.
             summed: Whether only the sum of the deltas is wanted. If not, every device holds all weights.
+            pulled: Whether a penalty pulls every weight, so that a device with several steps holds them all.
         """
         plans: dict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
         for number, job in enumerate(jobs):
@@ -95,43 +108,58 @@ class Planner:
                 level = 3
             elif summed and not pulled and len(lengths) <= HISTORY_STEPS:
                 level, history = self._history(lengths)
-            need = self.private_sizes[level] * (2 if pulled else 1) + history + max(costs)
+            need = self.copied_sizes[level] * (2 if pulled else 1) + history + max(costs)
             plans[level].append((-len(costs), -costs[-1], number, need))
-        if 2 in plans and self.private_sizes[2] < self.encoder.size / 10:
-            # In a wide model, small copies cost devices of one step less than a pass of their own does.
-            plans[2] += [(*plan[:3], plan[3] + self.private_sizes[2]) for plan in plans.pop(3, [])]
-        for level, plan in sorted(plans.items()):
+        for level in (2, 1, 0):
+            if (
+                level in plans
+                and not pulled
+                and self.copied_sizes[level] < (self.tokens.size + self.frozen_tokens.size) / 10
+            ):
+                # Beside large matrices, small copies cost less than one more pass over those does.
+                for other in [each for each in plans if each > level]:
+                    extra = self.copied_sizes[level] - self.copied_sizes[other]
+                    plans[level] += [(*plan[:3], plan[3] + extra) for plan in plans.pop(other)]
+        for level, plan in sorted(plans.items(), reverse=True):
             _, _, numbers, needs = zip(*sorted(plan), strict=True)
             for part in self._cut(needs, len(needs)):
                 one_step = summed and len(jobs[numbers[part.start]].steps) == 1
                 yield Group(list(numbers[part]), [] if one_step else self.copied[level])
 
+    def chunk(self, devices: int) -> int:
+        """The most scored positions whose logits exist at once. A trained head's are within a group's budget."""
+        if devices > 1 and self.shape.head_is_trained:
+            return 2**62
+        share = 2 if self.shape.head_is_trained else LOGITS_SHARE
+        return max(8, self.budget // (share * self.shape.classes))
+
     def work(self, jobs: Sequence[DeviceJob]) -> Work:
         """The time that jobs take, in multiply-adds of a large product. A job's steps count as equally large."""
         rows = [np.concatenate([step.rows for step in job.steps]) for job in jobs]
         lengths, starts = self.table.lengths(np.concatenate(rows)), starts_of(np.array(list(map(len, rows))))
-        by_row = lengths, self._masked(lengths), self._row_costs(lengths)
-        tokens, masked, numbers = (np.add.reduceat(values.astype(float), starts) for values in by_row)
-        steps, layers = np.array([len(job.steps) for job in jobs]), len(self.model.blocks)
-        # Most of the last layer sees masked tokens only.
-        encoded = tokens - (tokens - masked) * 5 / 6 / layers
-        costs = 3 * (encoded * self.encoder.size + masked * self.decoder.size) + NUMBER_COST * numbers
-        for kind, count in ((self.decoder, masked), (self.encoder, tokens)):
+        by_row = lengths, self._terms(lengths), self._row_costs(lengths)
+        tokens, scored, numbers = (np.add.reduceat(values.astype(float), starts) for values in by_row)
+        steps, costs = np.array([len(job.steps) for job in jobs]), NUMBER_COST * numbers
+        kinds = (self.scored, self.frozen_scored, scored), (self.tokens, self.frozen_tokens, tokens)
+        for kind, frozen, count in kinds:
             corrections = kind.corrections(steps, count**2 * (1 - 1 / steps))
-            costs += THIN_COST * np.minimum(corrections, kind.copies(steps))
-        launches = LAYER_LAUNCHES * layers * hardware.launch_flops(self.model.words.weight.device)
-        return Work(costs.tolist(), launches + READING_COST * (self.encoder.size + self.decoder.size))
+            costs += count * (3 * kind.size + 2 * frozen.size) + THIN_COST * np.minimum(
+                corrections, kind.copies(steps)
+            )
+        launches = LAYER_LAUNCHES * self.shape.attentions * hardware.launch_flops(self.device)
+        return Work(costs.tolist(), launches + READING_COST * sum(a.size + b.size for a, b, _ in kinds))
 
-    def batches(self, rows: np.ndarray, most: int) -> Iterator[np.ndarray]:
-        """Places in `rows` by batch, with examples of similar length together."""
+    def batches(self, rows: np.ndarray, most: int, by_length: bool = True) -> Iterator[np.ndarray]:
+        """Places in `rows` by batch: with examples of similar length together, or else in order."""
         lengths = self.table.lengths(rows)
-        order = np.argsort(-lengths, kind="stable")
+        order = np.argsort(-lengths, kind="stable") if by_length else np.arange(len(rows))
         return (order[part] for part in self._cut(self._row_costs(lengths[order]), most))
 
     def _cut(self, costs: Sequence[int] | np.ndarray, most: int) -> Iterator[slice]:
         ends, start = np.cumsum(costs), 0
+        budget = self.budget - (0 if self.shape.head_is_trained else self.budget // LOGITS_SHARE)
         while start < len(ends):
-            fitting = int(np.searchsorted(ends, ends[start] - costs[start] + self.budget, side="right"))
+            fitting = int(np.searchsorted(ends, ends[start] - costs[start] + budget, side="right"))
             stop = min(max(fitting, start + 1), start + most)
             yield slice(start, stop)
             start = stop
@@ -139,22 +167,23 @@ class Planner:
     def _history(self, lengths: list[np.ndarray]) -> tuple[int, int]:
         """The level up to which past steps cost a device less than copies do, and the numbers they take."""
         level = size = 0
-        masked, tokens = np.array([(self._masked(step).sum(), step.sum()) for step in lengths]).T
-        for kind, rows in ((self.decoder, masked), (self.encoder, tokens)):
+        scored, tokens = np.array([(self._terms(step).sum(), step.sum()) for step in lengths]).T
+        for kind, rows in ((self.scored, scored), (self.tokens, tokens)):
             if kind.corrections(len(rows), rows.sum() ** 2 - rows @ rows) > kind.copies(len(rows)):
                 break
             level, size = level + 1, size + int(rows[:-1].sum() * kind.edges)
         return level, size
 
-    def _masked(self, lengths: np.ndarray) -> np.ndarray:
-        """The expected masked tokens of each example, which has at least one."""
-        chance = self.table.mask_probability
-        # Rounded, since a power's last bit differs between CPUs, and all ranks must reach the same plan.
-        return np.rint(1024 * (chance * (lengths - 2) + (1 - chance) ** (lengths - 2))) / 1024
+    def _terms(self, lengths: np.ndarray) -> np.ndarray:
+        return self.task.expected_terms(self.table, lengths)
 
     def _row_costs(self, lengths: np.ndarray) -> np.ndarray:
         """About how many numbers each example keeps alive in a step: activations, gradients and logits."""
-        model = self.model
-        inner, width = model.blocks[0].up.weight.shape
-        per_token = len(model.blocks) * (20 * width + 4 * inner + 4 * model.heads * lengths)
-        return (lengths * per_token + self._masked(lengths) * 2 * len(model.words.weight)).astype(np.int64)
+        shape = self.shape
+        per_token = (
+            2 * self.tokens.edges + self.frozen_tokens.edges + 4 * shape.attentions * shape.heads * lengths
+        )
+        per_term = (
+            2 * self.scored.edges + self.frozen_scored.edges - (0 if shape.head_is_trained else shape.classes)
+        )
+        return (lengths * per_token + self._terms(lengths) * per_term).astype(np.int64)

@@ -1,99 +1,209 @@
-"""BERT's forward and backward pass over a packed batch."""
+"""A task's network over a packed batch: its body once, then its head at the scored positions, in chunks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
-from cfl.engines.fast import dropout
-from cfl.engines.fast.architecture import Architecture, Block
-from cfl.engines.fast.attention import attend
+from cfl.engines.fast import cross_entropy
 from cfl.engines.fast.batch import Batch, Positions
-from cfl.engines.fast.decoder import CrossEntropy
-from cfl.engines.fast.layers import Layers
+from cfl.engines.fast.layers import Layers, Spread
+from cfl.engines.fast.operators import IMPLEMENTATION, Operators
+from cfl.engines.fast.segments import Segments, starts_of
+from cfl.engines.penalties import Teacher
+from cfl.runtime.modes import evaluating
+
+Loss = Callable[[Tensor, slice], tuple[Tensor, Tensor | None]]
+"""From the logits of some scored positions to their losses, and the logits' gradient."""
 
 
 @dataclass(frozen=True)
+class Shape:
+    """What one forward pass met. The planner works from this, whatever the architecture."""
+
+    uses: list[tuple[Tensor, str]]
+    """As in `Operators.met`."""
+    attentions: int
+    heads: int
+    classes: int
+    head_is_trained: bool
+
+
 class Network:
-    model: Architecture
+    """Runs a twin of `net` that shares its tensors, so that the task's own stays as the user knows it."""
 
-    def losses(self, batch: Batch, layers: Layers) -> Tensor:
-        """Each masked token's loss, in float64."""
-        with torch.no_grad():
-            hidden = self._encode(self._embed(batch, layers), batch, layers)
-            return self._decode(hidden, batch, layers).losses
+    def __init__(self, net: Any) -> None:
+        self.net = copy.deepcopy(net, {id(each): each for each in (*net.parameters(), *net.buffers())})
+        self.net.config._attn_implementation, self.net.config.use_cache = IMPLEMENTATION, False
+        for part in list(self.net.modules()):
+            if hasattr(part, "gradient_checkpointing"):
+                part.gradient_checkpointing = False
+            for name, child in part.named_children():
+                if type(child) is NewGELUActivation:  # the same function, in one operator instead of eight
+                    setattr(part, name, nn.GELU("tanh"))
+        self.body = getattr(self.net.base_model, "decoder", self.net.base_model)
+        accepted, config = inspect.signature(self.body.forward).parameters, self.net.config
+        self.has_types = "token_type_ids" in accepted and bool(getattr(config, "type_vocab_size", 0))
+        embeddings = getattr(self.body, "embeddings", None)
+        counts_from_pad = hasattr(embeddings, "create_position_ids_from_input_ids")
+        self.position_pad = embeddings.padding_idx if embeddings is not None and counts_from_pad else None
+        """RoBERTa and its kin number positions from this id + 1, and skip pieces that have it."""
+        is_classifier = type(net).__name__.endswith("Classification")
+        self.pools_mean = is_classifier and getattr(config, "classifier_pooling", None) == "mean"
+        self.last_attention = 0
+        """See `Operators`. The check at start-up sets it where the model allows that."""
 
-    def backward(self, batch: Batch, layers: Layers, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """Record in `layers` the gradients of each device's loss sum times its scale.
+    def shape(self, batch: Batch, trained: Sequence[Tensor]) -> Shape:
+        operators = Operators(Layers(set(trained)), batch, self.last_attention)
+        with torch.enable_grad(), evaluating(self.net):
+            kind, hidden = self._run_body(batch, operators)
+            logits = self._run_head(kind, {k: v.detach() for k, v in hidden.items()}, slice(None), operators)
+        heads = getattr(self.net.config, "num_attention_heads", 1)
+        return Shape(operators.met, operators.attentions, heads, logits.shape[1], logits.requires_grad)
 
-        Return each masked token's loss, and whether each device's backward pass stayed finite.
-        """
-        embedded = self._embed(batch, layers).requires_grad_()
-        with torch.enable_grad():
-            hidden = self._encode(embedded, batch, layers)
-        top = self._decode(hidden.detach(), batch, layers)
-        (g,) = torch.autograd.grad(hidden, embedded, top.backward(batch.masked.segments.spread(scales)))
-        for table, ids in self._look_ups(batch):
-            layers.record_look_up(table, ids, batch.tokens.segments, g)
-        return top.losses, batch.tokens.segments.sum(g).sum(1).isfinite()
+    def evaluate(self, batch: Batch, chunk: int, with_hits: bool) -> tuple[Tensor, Tensor]:
+        """Each scored position's loss, and whether its label has the largest logit."""
+        hits = torch.zeros_like(batch.labels)
 
-    def _look_ups(self, batch: Batch) -> list[tuple[nn.Embedding, np.ndarray]]:
-        model = self.model
-        types = [] if model.token_types is None else [(model.token_types, np.zeros_like(batch.ids))]
-        return [(model.words, batch.ids), *types, (model.positions, batch.position_ids)]
+        def loss(logits: Tensor, part: slice) -> tuple[Tensor, Tensor | None]:
+            if with_hits:
+                hits[part] = logits.argmax(1) == batch.labels[part]
+            return cross_entropy.exact_losses(logits, batch.labels[part], False)
 
-    def _embed(self, batch: Batch, layers: Layers) -> Tensor:
-        x, *others = (
-            layers.look_up(table, ids, batch.tokens.segments) for table, ids in self._look_ups(batch)
+        return self._run(batch, Layers(), chunk, loss), hits
+
+    def differentiate(self, batch: Batch, layers: Layers, chunk: int) -> Tensor:
+        """Each scored position's loss. `layers` gets the gradients of each device's sum of them."""
+        return self._run(
+            batch, layers, chunk, lambda z, part: cross_entropy.exact_losses(z, batch.labels[part], True)
         )
-        for other in others:
-            x += other
-        return x
 
-    def _encode(self, x: Tensor, batch: Batch, layers: Layers) -> Tensor:
-        """From the embeddings' sum to the decoder's input."""
-        model, head = self.model, self.model.head
-        x = _drop(layers.norm(model.norm, x, batch.tokens.segments), batch.tokens, 0, model.dropout)
-        for number, block in enumerate(model.blocks):
-            last = number == len(model.blocks) - 1
-            x = self._block(block, x, batch, layers, last, site=1 + number * (model.heads + 2))
-        x = _activate(head.activation, layers.linear(head.dense, x, batch.masked.segments))
-        return layers.norm(head.norm, x, batch.masked.segments)
+    def train(
+        self,
+        batch: Batch,
+        layers: Layers,
+        chunk: int,
+        teachers: Sequence[tuple[Teacher, Layers]],
+        scales: Tensor | None,
+    ) -> Tensor:
+        """The same for a local step, with the teachers' terms, and each device's sum times its loss scale."""
+        lessons = [(each, self._logits(batch, theirs)) for each, theirs in teachers]
 
-    def _block(self, block: Block, x: Tensor, batch: Batch, layers: Layers, last: bool, site: int) -> Tensor:
-        """One encoder layer. Past its keys and values, the last is computed at masked positions only."""
-        key = layers.linear(block.key, x, batch.tokens.segments)
-        value = layers.linear(block.value, x, batch.tokens.segments)
-        at, x = (batch.masked, x.index_select(0, batch.masked_index)) if last else (batch.tokens, x)
-        query, heads, dtype = layers.linear(block.query, x, at.segments), self.model.heads, x.dtype
+        def loss(logits: Tensor, part: slice) -> tuple[Tensor, Tensor | None]:
+            taught = [(each, logits_at(part)) for each, logits_at in lessons]
+            losses, g = cross_entropy.training_losses(logits, batch.labels[part], taught)
+            return losses, g if scales is None else g.mul_(batch.scored.segments.spread(scales)[part, None])
 
-        def masks(slots: Tensor, width: int) -> Tensor:
-            assert at.seeds is not None
-            seeds = at.seeds.index_select(1, slots // heads)
-            return dropout.masks(seeds, site + slots % heads, block.attention_dropout, width, dtype)
+        return self._run(batch, layers, chunk, loss)
 
-        dropping = at.seeds is not None and block.attention_dropout > 0
-        y = attend(query, key, value, at.padding, batch.tokens.padding, masks if dropping else None)
-        y = _drop(layers.linear(block.mix, y, at.segments), at, site + heads, block.mix_dropout)
-        x = layers.norm(block.mix_norm, x + y, at.segments)
-        y = _activate(block.activation, layers.linear(block.up, x, at.segments))
-        y = _drop(layers.linear(block.down, y, at.segments), at, site + heads + 1, block.down_dropout)
-        return layers.norm(block.down_norm, x + y, at.segments)
+    def _logits(self, batch: Batch, layers: Layers) -> Callable[[slice], Tensor]:
+        operators = Operators(layers, batch, self.last_attention)
+        with torch.no_grad(), evaluating(self.net):
+            kind, hidden = self._run_body(batch, operators)
 
-    def _decode(self, x: Tensor, batch: Batch, layers: Layers) -> CrossEntropy:
-        return CrossEntropy(layers, self.model.head.decoder, x, batch.labels, batch.masked.segments)
+        def logits_at(part: slice) -> Tensor:
+            with torch.no_grad(), evaluating(self.net):
+                return self._run_head(kind, {k: v[part] for k, v in hidden.items()}, part, operators)
+
+        return logits_at
+
+    def _run(self, batch: Batch, layers: Layers, chunk: int, loss: Loss) -> Tensor:
+        """Several devices may share a chunk only if it is the whole batch, or if the head is frozen."""
+        operators, losses = Operators(layers, batch, self.last_attention), []
+        with torch.set_grad_enabled(bool(layers.trained)):
+            kind, hidden = self._run_body(batch, operators)
+            grads = {name: torch.zeros_like(each) for name, each in hidden.items() if each.requires_grad}
+            site, parts = operators.site, list(_chunks(len(batch.labels), chunk))
+            for part in parts:
+                leaves = {
+                    name: each[part].detach().requires_grad_(name in grads) for name, each in hidden.items()
+                }
+                operators.site = site
+                logits = self._run_head(kind, leaves, part, operators)
+                with torch.no_grad():
+                    terms, g = loss(logits.detach(), part)
+                losses.append(terms)
+                if g is not None and logits.requires_grad:
+                    wanted = [layers.root, *(leaves[name] for name in grads)]
+                    found = torch.autograd.grad(logits, wanted, g.to(logits.dtype), materialize_grads=True)
+                    for total, each in zip(grads.values(), found[1:], strict=True):
+                        total[part] = each
+                    if len(parts) > 1:
+                        layers.write_out()
+                del logits, g
+            if grads:
+                torch.autograd.grad(
+                    [hidden[name] for name in grads], layers.root, list(grads.values()), allow_unused=True
+                )
+        return torch.cat(losses)
+
+    def _run_body(self, batch: Batch, operators: Operators) -> tuple[type, dict[str, Tensor]]:
+        """The class of the body's output, and its tensors at the scored positions."""
+        inputs = {
+            "input_ids": batch.ids,
+            "position_ids": self._position_ids(batch),
+            "attention_mask": batch.ids >= 0,
+        }
+        inputs |= {"token_type_ids": np.zeros_like(batch.ids)} if self.has_types else {}
+        columns = {name: batch.column(values) for name, values in inputs.items()}
+        with operators:
+            output = self.body(**columns, return_dict=True)
+        hidden = {name: each for name, each in output.items() if isinstance(each, Tensor)}
+        for name, each in hidden.items():
+            if self.pools_mean:
+                examples = Segments(batch.lengths, batch.device)
+                sums = _SumByExample.apply(each[:, 0], examples)
+                hidden[name] = (sums / batch.column(batch.lengths))[:, None].to(each.dtype)
+            elif len(each) > len(batch.labels):
+                hidden[name] = each.index_select(0, batch.scored_index)
+        return type(output), hidden
+
+    def _run_head(self, kind: type, hidden: dict[str, Tensor], part: slice, operators: Operators) -> Tensor:
+        """The whole model's forward pass, with a body that only hands back `hidden`."""
+        scored, rows = operators.batch.scored, len(next(iter(hidden.values())))
+        if rows < scored.segments.rows:
+            seeds = None if scored.seeds is None else scored.seeds[:, part]
+            scored = Positions(Segments(np.array([rows]), scored.segments.device), seeds)
+        operators.scored, operators.narrowed = scored, True
+        ids = operators.batch.labels.new_zeros(rows, 1)
+        self.body.forward = lambda *_, **__: kind(**hidden)
+        try:
+            with operators:
+                logits = self.net(input_ids=ids, return_dict=True).logits
+        finally:
+            del self.body.forward
+        return logits.view(rows, -1)
+
+    def _position_ids(self, batch: Batch) -> np.ndarray:
+        if self.position_pad is None:
+            return batch.places
+        counted = batch.ids != self.position_pad
+        running = np.cumsum(counted)
+        before = np.repeat((running - counted)[starts_of(batch.lengths)], batch.lengths)
+        return (running - before) * counted + self.position_pad
 
 
-def _activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """oneDNN compiles a GELU for every new shape, which only a large input repays. A transpose keeps it away."""
-    return activation(x) if x.numel() > 2**19 else activation(x.T).T
+class _SumByExample(torch.autograd.Function):
+    """The reverse of `Spread`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, segments: Segments) -> Tensor:
+        ctx.segments = segments
+        return segments.sum(rows)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        return Spread.apply(g, ctx.segments), None
 
 
-def _drop(x: Tensor, at: Positions, site: int, rate: float) -> Tensor:
-    if at.seeds is None or rate == 0:
-        return x
-    return x * dropout.masks(at.seeds, site, rate, x.shape[1], torch.promote_types(x.dtype, torch.float32))
+def _chunks(rows: int, most: int) -> Iterator[slice]:
+    size = -(-rows // -(-rows // most))
+    return (slice(start, start + size) for start in range(0, rows, size))

@@ -8,11 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cfl.engines.fast import products
 from cfl.runtime import hardware
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which numbers of this one are summed."""
+    return dtype if dtype.itemsize > 2 else torch.float32
 
 
 def starts_of(sizes: np.ndarray) -> np.ndarray:
@@ -49,30 +55,40 @@ class Segments:
             self._first = Segments(self.sizes[:devices], self.device)
         return self._first
 
+    def times(self, count: int) -> Segments:
+        """These segments where each row has become `count` rows, as it does with one for each head."""
+        return self if count == 1 else Segments(self.sizes * count, self.device)
+
+    def spread_into(self, target: Tensor, values: Tensor) -> None:
+        """Fill each row of `target` with one vector, or with its device's."""
+        if values.dim() == 1:
+            target.copy_(values)
+        elif target.is_contiguous():
+            torch.index_select(values, 0, self.owner, out=target)
+        else:
+            padded = torch.nn.functional.pad(values, (0, target.stride(0) - values.shape[1]))
+            torch.index_select(padded, 0, self.owner, out=hardware.with_padding(target))
+
     def spread(self, values: Tensor) -> Tensor:
         """[device, ...] to [row, ...]."""
         return values.index_select(0, self.owner)
 
-    def sum(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        """[row, width] to [device, width]."""
-        return bag_sums(x, *self._bags, weights)
+    def sum(self, x: Tensor) -> Tensor:
+        """[row, width] to [device, width], in float32 or wider."""
+        return bag_sums(hardware.with_padding(x).to(wide(x.dtype)), *self._bags)[:, : x.shape[1]]
 
     def product(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each row times its device's matrix. Matrices past the last device's are ignored."""
-        matrices, out = matrices[: len(self)], x.new_empty(self.rows, matrices.shape[2])
-        if self._should_pad(x, out):
-            return self._unpad(torch.bmm(self.pad(x), matrices), out)
-        for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(out), strict=True):
-            torch.mm(rows, matrix, out=result)
-        return out
+        return self.add_product(x.new_empty(self.rows, matrices.shape[2]), x, matrices, beta=0)
 
-    def add_product(self, target: Tensor, x: Tensor, matrices: Tensor) -> Tensor:
-        """target += product(x, matrices), in place."""
+    def add_product(self, target: Tensor, x: Tensor, matrices: Tensor, beta: int = 1) -> Tensor:
+        """target = beta · target + product(x, matrices), in place."""
         matrices = matrices[: len(self)]
-        if target.dtype != x.dtype or self._should_pad(x, target):
-            return target.add_(self.product(x, matrices))
+        if self._should_pad(x, target):
+            result = self._unpad(torch.bmm(self.pad(x), matrices))
+            return target.add_(result) if beta else target.copy_(result)
         for rows, matrix, result in zip(self._split(x), matrices.unbind(), self._split(target), strict=True):
-            result.addmm_(rows, matrix)
+            products.add_product(result, rows, matrix, beta)
         return target
 
     def add_low_rank(
@@ -90,26 +106,24 @@ class Segments:
         for result, rows, a, b, rate in zip(
             self._split(target), self._split(x), lefts, rights, rates, strict=True
         ):
-            middle = torch.mm(rows, a).mul_(rate)
-            if result.dtype == middle.dtype:
-                result.addmm_(middle, b)
-            else:
-                result += middle @ b
+            products.add_product(result, torch.mm(rows, a).mul_(rate), b)
 
     def add_outer(self, target: Tensor, g: Tensor, x: Tensor, beta: int = 1) -> Tensor:
         """target[d] = beta · target[d] + G_dᵀ X_d, in place."""
-        if self._should_pad(g, x):
-            return target.baddbmm_(self.pad(g).mT, self.pad(x, zeros=True), beta=beta)
-        parts = zip(target.unbind(), self._split(g.T, 1), self._split(x), strict=True)
-        for matrix, left, right in parts:
-            matrix.addmm_(left, right, beta=beta)
-        return target
+        if not self._should_pad(g, x):
+            for matrix, left, right in zip(target.unbind(), self._split(g.T, 1), self._split(x), strict=True):
+                products.add_product(matrix, left, right, beta)
+            return target
+        left, right = self.pad(g).mT, self.pad(x, zeros=True)
+        if target.dtype == x.dtype:
+            return target.baddbmm_(left, right, beta=beta)
+        return target.add_(left @ right) if beta else target.copy_(left @ right)
 
     def outer_square_norms(self, g: Tensor, x: Tensor) -> Tensor:
         """‖G_dᵀ X_d‖² without forming the product: the sum of (G_d G_dᵀ) ∘ (X_d X_dᵀ)."""
 
         def square(left: Tensor, right: Tensor) -> Tensor:
-            return (left @ left.mT).mul_(right @ right.mT).sum((-2, -1))
+            return (left @ left.mT).mul_(right @ right.mT).sum((-2, -1), dtype=wide(left.dtype))
 
         if self._should_pad(g, x, launches=6, flops_per_row=4 * self.longest * (g.shape[1] + x.shape[1])):
             return square(self.pad(g), self.pad(x, zeros=True))
@@ -121,8 +135,8 @@ class Segments:
         padded = x.index_select(0, source).view(len(self), self.longest, -1)
         return padded.mul_(real) if zeros else padded
 
-    def _unpad(self, padded: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.index_select(padded.flatten(0, 1), 0, self._padding[2], out=out)
+    def _unpad(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._padding[2])
 
     def _should_pad(self, a: Tensor, b: Tensor, launches: int = 1, flops_per_row: int | None = None) -> bool:
         flops_per_row = flops_per_row or 2 * a.shape[1] * b.shape[1]

@@ -1,0 +1,103 @@
+"""Whether the fast engine computes what the reference does for a task. It is tried, not looked up in a list."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from cfl.data.base import FederatedData
+from cfl.data.tokens import TokenBatches
+from cfl.engines.fast.engine import FastEngine
+from cfl.engines.fast.operators import Unsupported
+from cfl.engines.reference import ReferenceEngine
+from cfl.runtime.modes import seeded
+from cfl.runtime.stateful import overrides
+from cfl.tasks.base import Task
+from cfl.tasks.text import TextTask
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+METHODS = ("make_batch", "forward", "logits", "loss", "scores", "training_step")
+TOLERANCE = {8: 1e-4, 4: 2e-3, 2: 0.15}
+"""By the bytes of the narrowest weight. Some models round to float32 inside, even in float64."""
+
+
+def obstacle(task: Task, data: FederatedData) -> str | None:
+    """What rules the fast engine out, and might not show on a small batch."""
+    name = type(task.network()).__name__
+    if not isinstance(task, TextTask):
+        return f"{name} is not a MaskedLM, CausalLM or Classifier"
+    ours = next(cls for cls in type(task).__mro__ if cls.__module__.startswith("cfl.tasks."))
+    for method in METHODS:
+        if overrides(task, ours, method):
+            return f"{name} overrides {method}"
+    if not isinstance(data, TokenBatches) or overrides(data, TokenBatches, "batch"):
+        return f"{type(data).__name__} builds its own batches"
+    for path, part in task.named_modules():
+        if any(getattr(part, hooks) for hooks in HOOKS) or "forward" in vars(part):
+            return f"{path or 'the module'} has a hook or a replaced forward"
+    return None
+
+
+def checked_engine(build: Callable[[int], FastEngine], reference: ReferenceEngine) -> FastEngine | str:
+    """The fast engine if it agrees with the reference on a small batch, or else the reason why not.
+
+    `build` takes the attention from which on only scored positions are computed, which is tried first.
+    """
+    model = type(reference.task.net).__name__
+    if reference.weights.buffers:
+        return "the module has buffers that are averaged"
+    groups, device = _small_groups(reference.data), reference.weights.device
+    try:
+        plain = build(0)
+    except Exception as error:
+        return _failure(model, error)
+    if not plain.planner.shape.attentions:
+        return f"{model} does not mix positions through transformers' attention interface"
+    with seeded(0, device):
+        direction = reference.gradient(groups[0])[1] + reference.gradient(groups[1])[1]
+        expected = reference.shares(groups, [direction])
+    tolerance = TOLERANCE[min(each.itemsize for each in reference.task.parameters())]
+    reason = ""
+    for last_attention in (plain.planner.shape.attentions, 0):
+        try:
+            engine = build(last_attention) if last_attention else plain
+            sums, slopes = engine.shares(groups, [direction])
+            allowed = tolerance * (np.abs(expected[1]) + np.abs(expected[1]).mean())
+            if (
+                not np.allclose(sums, expected[0], tolerance / 10, tolerance / 10)
+                or (abs(slopes - expected[1]) > allowed).any()
+            ):
+                raise Unsupported("its losses or gradients on packed tokens differ from those on padded ones")
+            _train_once(engine, groups[0])
+            return engine
+        except Exception as error:
+            reason = _failure(model, error)
+    return reason
+
+
+def _small_groups(data: FederatedData) -> list[np.ndarray]:
+    """Two devices' rows, of several lengths."""
+    assert isinstance(data, TokenBatches)
+    rows = data.partition.train.rows[:64]
+    by_length = rows[np.argsort(data.table.lengths(rows), kind="stable")]
+    return [by_length[[0, len(rows) // 2]], by_length[[len(rows) * 3 // 4]]]
+
+
+def _train_once(engine: FastEngine, rows: np.ndarray) -> None:
+    with seeded(0, engine.device):
+        before = torch.get_rng_state()
+        engine.gradient(rows[:1], 0, training=True)
+        draws = not torch.equal(before, torch.get_rng_state())
+    if draws and getattr(engine.task.net.config, "layerdrop", None) != 0:
+        raise Unsupported("it draws random numbers outside dropout")
+
+
+def _failure(model: str, error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    cause = (
+        str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}".splitlines()[0]
+    )
+    return f"{model} failed the check at start-up: {cause}"
