@@ -36,6 +36,7 @@ COMMANDS = {
         "cfl.commands.report.main",
     ),
     "dashboard": ("Build a W&B dashboard for a project's runs.", None, "cfl.commands.dashboard.main"),
+    "cache": ("List the cache of rows, tokens and warm-ups, or clear it.", None, "cfl.commands.cache.main"),
 }
 
 
@@ -53,7 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise CflError(f"{words[0]!r} is not a command. Choose one of {', '.join(COMMANDS)}.")
         return _run(words[0], words[1:])
     except CflError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from cfl.runtime.messages import for_standard_error
+
+        print(f"error: {for_standard_error(error)}", file=sys.stderr)
         return 2
     except Interrupted as stop:
         if argv is None:  # a scheduler may send its signal again while the process exits

@@ -1,10 +1,23 @@
 """The errors that a user can mend. The command line prints them without a traceback."""
 
 import math
+import re
+
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode sets these aside for a program's own use
 
 
 class CflError(ValueError):
     """Bad input. The message names the file, row or flag, and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(re.sub(f"[{_OPEN}{_CLOSE}]", "", str(message)))
+        self.stored = re.sub(f"{_OPEN}[^{_CLOSE}]*{_CLOSE}", "[withheld]", str(message))
+        """The message for a file or log, without the parts that were marked `private`."""
+
+
+def private(value: object) -> str:
+    """Mark a part of a `CflError`'s message that may hold users' text. The terminal shows it, and no file does."""
+    return _OPEN + re.sub(f"[{_OPEN}{_CLOSE}]", "?", str(value)) + _CLOSE
 
 
 class Interrupted(Exception):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,27 +15,57 @@ from cfl.data.notes import Notes
 from cfl.data.options import Reading, Windowing
 from cfl.data.readers import sources, tables
 from cfl.data.readers.chunks import SourceFile
-from cfl.errors import require
-from cfl.runtime.files import cached
+from cfl.errors import CflError, require
+from cfl.runtime.files import CHECKSUMS, cache_root, cached, digest, is_sound
 
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 """Raise this whenever the same input would give other cached rows or tokens."""
+LARGE_BYTES = 1 << 30
 
 
 def from_files(source: str, reading: Reading, found: Notes) -> Path:
     """The cache folder of a source's rows. `found` gets what does not depend on the files' content."""
-    files = sources.resolve(source, found)
-    content = sources.digest(files)
+    try:
+        files = sources.resolve(source, found)
+        if any(file.path.stat().st_size > LARGE_BYTES for file in files):
+            _require_columns(files, reading)  # so that a mistake need not wait for the whole to be hashed
+        content = _content(files)
+    except OSError as error:
+        raise CflError(f"Cannot read {error.filename or source}: {error.strerror}.") from error
 
     def build(folder: Path) -> None:
-        notes = Notes()
-        if len(files) > 1:
+        notes, alone = Notes(remarks=list(found.remarks)), len(files) == 1
+        if not alone:
+            _require_columns(files, reading)
             notes.say(f"Joined {len(files):,} files.")
-        chunks = (chunk for file in files for chunk in sources.read(file, reading, notes))
+        chunks = (chunk for file in files for chunk in sources.read(file, reading, notes, strict=alone))
         rows.write(folder, chunks, source, reading, notes)
-        require(sources.digest(files) == content, f"{source} changed while it was being read. Run again.")
+        require(_content(files) == content, f"{source} changed while it was being read. Run again.")
 
-    return _cached(content, reading, build)
+    return _cached(content + found.remarks, reading, build)
+
+
+def _content(files: list[SourceFile]) -> list[Any]:
+    """Changes with any byte of any file, whatever its size and date say."""
+    for path in (file.path for file in files if file.path.parents[1:2] == (cache_root() / "tables",)):
+        require(
+            is_sound(path.parent) or not (path.parent / CHECKSUMS).exists(),
+            f"{path}, the copy of a table from Python, is damaged. Hand that table to cfl again.",
+        )
+    return [[file.path.name, dict(file.constants), digest(file.path)] for file in files]
+
+
+def _require_columns(files: list[SourceFile], reading: Reading) -> None:
+    """A JSON file may lack a field, as a day does on which only a bot wrote, if another file has them all."""
+    errors = []
+    for file in files:
+        try:
+            if next(sources.read(file, reading, Notes()), None):
+                return
+        except CflError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def from_stream(
@@ -48,8 +79,9 @@ def from_stream(
 
     def build(folder: Path) -> None:
         table = synthetic.generate(options, seed=seed, start=start, end=end, labelled=reading != Reading())
-        chunks = tables.read_table(table, SourceFile(Path("synthetic")), reading)
-        rows.write(folder, chunks, "The synthetic stream", reading, Notes())
+        notes = Notes()
+        chunks = tables.read(table, SourceFile(Path("synthetic")), reading, notes)
+        rows.write(folder, chunks, "The synthetic stream", reading, notes)
 
     return _cached(
         [synthetic.VERSION, asdict(options), seed, start.isoformat(), end.isoformat()], reading, build
@@ -57,8 +89,6 @@ def from_stream(
 
 
 def _cached(content: object, reading: Reading, build: Callable[[Path], None]) -> Path:
-    unused = {f"{role}_column" for role in ("label", "group") if role not in reading.columns}
-    settings = {key: value for key, value in asdict(reading).items() if key not in unused}
-    folder = cached("rows", [CACHE_FORMAT, __version__, content, settings], build)
+    folder = cached("rows", [CACHE_FORMAT, __version__, content, asdict(reading)], build)
     pa.default_memory_pool().release_unused()
     return folder

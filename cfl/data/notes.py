@@ -5,7 +5,12 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, field
 
-from cfl.errors import CflError
+from cfl.errors import CflError, private
+
+ROUNDED_IDS = (
+    "Some device ids are numbers with more digits than a float keeps, such as 1.2E+17. If they were rounded, "
+    "different devices have been merged: export that column as text."
+)
 
 
 @dataclass
@@ -70,9 +75,9 @@ def plural(count: int, noun: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """A user's value for a `CflError`: short, with control characters escaped, and never stored."""
     text = str(value)
-    return repr(text if len(text) <= 60 else f"{text[:57]}...")
+    return private(repr(text if len(text) <= 60 else f"{text[:57]}..."))
 
 
 def listed(items: list[str], most: int = 12) -> str:

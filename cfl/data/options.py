@@ -21,6 +21,9 @@ MAX_NESTING = 100
 MAX_WINDOWS = 1_000
 MAX_CELLS = 100_000_000
 """Devices times windows."""
+TOO_MANY_ROWS = (
+    f"has more than {MAX_ROWS:,} rows, which is the limit. Export fewer devices or a shorter time."
+)
 
 NUMBER_FORMATS = ("s", "ms", "us", "ns", "spreadsheet")
 SECONDS = {"s": 1, "min": 60, "h": 3_600, "d": 86_400, "w": 604_800, "mo": 2_629_746, "y": 31_556_952}
@@ -105,6 +108,7 @@ class Reading:
     skip_bad_rows: bool = False
     label_column: str | None = None
     group_column: str | None = None
+    records_path: str | None = None
 
     def __post_init__(self) -> None:
         time_zone(self.timezone)

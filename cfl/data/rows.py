@@ -6,7 +6,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from cfl.data.notes import Notes, listed, plural, quoted
-from cfl.data.options import MAX_ROWS, MAX_TEXT_CHARACTERS, Reading
+from cfl.data.notes import ROUNDED_IDS, Notes, listed, plural, quoted
+from cfl.data.options import MAX_ROWS, MAX_TEXT_CHARACTERS, TOO_MANY_ROWS, Reading
 from cfl.data.readers.chunks import Chunk, loose
-from cfl.data.readers.tables import TOO_MANY_ROWS
 from cfl.data.timestamps import MISSING, read_times
 from cfl.errors import CflError, require
 from cfl.runtime import rng
@@ -61,7 +60,7 @@ def reading_cache(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError) as error:
-        raise CflError(f"The cache entry {folder} is damaged ({error}). Delete it and run again.") from error
+        raise CflError(f"The cache entry {folder} changed while in use ({error}). Run again.") from error
 
 
 def load_table(folder: Path) -> pa.Table:
@@ -91,10 +90,10 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
     labels: dict[str, list[str]] = {"window": []}
     for role in {"device", "window", "label", "group"} & reading.columns.keys():
         encoded = table[role].dictionary_encode().combine_chunks()
-        names = _as_meant(encoded.dictionary, notes) if role == "device" else encoded.dictionary
-        order = pc.sort_indices(names).to_numpy()
-        labels[role] = names.take(order).to_pylist()
-        codes = np.append(np.argsort(order), -1).astype(np.int32)[encoded.indices.fill_null(-1).to_numpy()]
+        written = _as_meant(encoded.dictionary, notes) if role == "device" else encoded.dictionary
+        names = written.unique().sort()
+        labels[role], places = names.to_pylist(), pc.index_in(written, names).to_numpy()
+        codes = np.append(places, np.int32(-1))[encoded.indices.fill_null(-1).to_numpy()]
         table = table.drop_columns(role).append_column(role, pa.array(codes))
     of_device = _hashes([name.encode() for name in labels["device"]])[table["device"].to_numpy()]
     hashes = rng.mix(table["hash"].to_numpy(), of_device)
@@ -109,6 +108,8 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
 
 def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
     """Trim and normalise the values, drop rows that lack one, and hash each text."""
+    for role in chunk.columns.keys() - {"time"} if reading.encoding is None else ():
+        chunk.columns[role] = _ungarbled(chunk.columns[role], chunk.is_json, notes)
     for role, name in (("text", "text"), ("device", "device id"), ("window", "window"), ("split", "split")):
         if role in chunk.columns:
             chunk.columns[role] = pc.utf8_trim_whitespace(chunk.columns[role].fill_null(""))
@@ -145,15 +146,30 @@ def _hashes(values: list[bytes]) -> np.ndarray:
 
 def _as_meant(ids: pa.Array, notes: Notes) -> pa.Array:
     """Undo, or warn of, what pandas and spreadsheets do to a column of numeric ids."""
-    if pc.all(pc.match_substring_regex(ids, r"^-?\d+\.0$")).as_py():
-        notes.say("Every device id is a whole number followed by .0, and was read without that.")
-        return pc.utf8_slice_codeunits(ids, 0, -2)
-    if rounded := pc.sum(pc.match_substring_regex(ids, r"^\d([.,]\d+)?[eE]\+\d+$")).as_py():
-        notes.warn(
-            f"Found {plural(rounded, 'device id')} written like 1.2E+17. If a spreadsheet rounded them, "
-            "different devices have been merged: export that column as text."
-        )
-    return ids
+    if pc.any(pc.match_substring_regex(ids, r"^-?\d([.,]\d+)?[eE]\+\d+$|^-?\d{17,}\.0$")).as_py():
+        notes.warn(ROUNDED_IDS)
+    whole = pc.replace_substring_regex(ids, r"^(-?\d+)\.0+$", r"\1")
+    if not pc.all(pc.match_substring_regex(whole, r"^-?\d+$")).as_py():  # among other ids, 1.0 may be a name
+        whole = pc.if_else(pc.is_in(whole, ids), whole, ids)
+    if changed := pc.not_equal(whole, ids).true_count:
+        notes.say(f"Read {plural(changed, 'device id')} without the .0 that follows a whole number.")
+    return whole
+
+
+def _ungarbled(values: pa.Array, mend: bool, notes: Notes) -> pa.Array:
+    """Some chat exports write each byte of UTF-8 as a character. The sign is that every accent fits that."""
+    accented = pc.invert(pc.string_is_ascii(values)).fill_null(False)
+    if not accented.true_count:
+        return values
+    try:
+        meant = [text.as_py().encode("latin-1").decode() for text in values.filter(accented)]
+    except UnicodeError:
+        return values
+    if not mend:
+        notes.warn("Some text looks garbled, as UTF-8 does when it is read as Latin-1. It was left as it is.")
+        return values
+    notes.change("UTF-8 that was written as Latin-1 was mended (not with --data.encoding utf-8)", len(meant))
+    return pc.replace_with_mask(values, accented, pa.array(meant, values.type))
 
 
 def _normalised(values: pa.Array) -> pa.Array:
@@ -190,4 +206,4 @@ def _keep(chunk: Chunk, mask: np.ndarray) -> Chunk:
     if mask.all():
         return chunk
     columns = {role: values.filter(mask) for role, values in chunk.columns.items()}
-    return Chunk(columns, chunk.place, chunk.numbers[mask])
+    return replace(chunk, columns=columns, numbers=chunk.numbers[mask])

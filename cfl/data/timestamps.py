@@ -1,30 +1,26 @@
-"""Time as people write it, to whole seconds since 1970 UTC. What is ambiguous is refused."""
-
-from __future__ import annotations
+"""Time as people write it, to whole seconds since 1970 UTC. Arrow and dateutil parse; what is ambiguous is refused."""
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
+from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from dateutil import parser
 
-from cfl.data import written_time
 from cfl.data.notes import Notes, quoted
 from cfl.data.options import NUMBER_FORMATS, Reading
 from cfl.data.readers.chunks import Chunk
-from cfl.data.written_time import DAY_AND_MONTH
-from cfl.errors import CflError, require
+from cfl.errors import require
 
 MISSING = np.iinfo(np.int64).min
-UNREADABLE = MISSING + 1
 EARLIEST, LATEST = -30_610_224_000, 221_845_392_000  # the years 1000 and 9000; placeholders lie outside
-EPOCH = datetime(1970, 1, 1)
-SECOND = timedelta(seconds=1)
+UNREADABLE = 2 * EARLIEST
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-BLANKS = ["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"]
-
+FORMATS = f"--data.time_format: {', '.join(NUMBER_FORMATS)} or a strptime pattern."
+BLANK = r"(?i)^(|na|#?n/a|nan|nat|null|none|\\n)$"
 # What a bare number means, by its size. No two of these overlap.
 NUMBER_KINDS = {
     "%Y": ("years", 1900, 2200),
@@ -39,201 +35,175 @@ NUMBER_KINDS = {
     "ns": ("epoch nanoseconds", 1e17, 1e19),
 }
 # A spreadsheet shows a long number as 1.7E+12. Such a number has lost its time, so it does not match.
-NUMBER = r"^[+-]?\d+([.,]\d+)?$|^\d\.\d{7,}[eE]\+?\d+$"
-ANY_NUMBER = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
+NUMBER, ANY_NUMBER = r"^[+-]?\d+([.,]\d+)?$|^\d\.\d{7,}[eE]\+?\d+$", r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
+DAY_AND_MONTH = (
+    r"^(?P<before>(?:[A-Za-z]{2,9}\.?|\d{1,2}:[\d:]+ ?(?:[AaPp][Mm])?),? )?"  # a weekday or a time
+    r"(?P<a>\d{1,2})(?:[./-] ?| )(?P<b>\d{1,2})(?:[./-] ?| )(?P<year>\d{4}|\d{2})(?P<end>$|[ ,T_])"
+)
+CLOCK = (
+    r"(?P<hour>^\d\d?|[ T,]\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:\.\d+)?)?(?P<end>$|[^\d:.,])"
+)
+# dateutil is given only forms that it cannot misread: the year first, or a month's name.
+PLAIN = r"(?i)\d{4}[./-]\d\d?[./-]\d\d?( *$|\D.*(?<=\d)(:\d| ?[ap]\.?m))|\d{4}[-/]\d\d$|(?!\d{4}[./-]\d).*"
+PLAIN += "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+# The zone names of RFC 5322, and some that have one meaning only, in hours from UTC.
+ZONES = {"UT": 0, "UTC": 0, "GMT": 0, "Z": 0, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7}
+ZONES |= {"MDT": -6, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9, "KST": 9}
+Times = tuple[np.ndarray, np.ndarray]  # seconds as the clock showed them or in UTC, and which are the former
 
 
 def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[np.ndarray]:
     """Each chunk's times, with `MISSING` for the rows that are dropped and counted."""
-    day_first = reading.day_first
-    if day_first is None and reading.time_format is None:
-        day_first = _settle_order(chunks, notes)
-    kinds: dict[str, str] = {}
-    results, naive_rows, rows = [], 0, 0
-    for chunk in chunks:
-        seconds, naive = _read(chunk, reading.time_format, bool(day_first), kinds)
-        notes.drop("no timestamp", int((seconds == MISSING).sum()))
-        bad = np.flatnonzero((seconds != MISSING) & ((seconds < EARLIEST) | (seconds > LATEST)))
-        if len(bad):
-            notes.bad_rows(
-                reading.skip_bad_rows, "an unreadable timestamp", _unreadable(chunk, bad[0]), len(bad)
-            )
+    form, zone, kinds, results, naive_rows = reading.time_format, reading.timezone, dict[str, str](), [], 0
+    columns = [_tidy(chunk.columns["time"], form) for chunk in chunks]
+    day_first = bool(
+        reading.day_first if form or reading.day_first is not None else _order(chunks, columns, notes)
+    )
+    for chunk, values in zip(chunks, columns, strict=True):
+        seconds, naive = _read(values, form, day_first, kinds, chunk)
+        notes.drop("no timestamp", (seconds == MISSING).sum())
+        if len(bad := np.flatnonzero((seconds != MISSING) & ((seconds < EARLIEST) | (seconds > LATEST)))):
+            value = quoted(chunk.columns["time"].slice(bad[0], 1).cast(pa.large_string())[0])
+            message = f"{chunk.where(bad[0])}: cannot read the timestamp {value}. Mend it, choose another "
+            message += f"--data.time_column, check --data.day_first, or give {FORMATS}"
+            notes.bad_rows(reading.skip_bad_rows, "an unreadable timestamp", message, len(bad))
             seconds[bad] = MISSING
-        naive &= seconds != MISSING
-        if reading.timezone != "UTC" and naive.any():
-            seconds[naive] = _localise(seconds[naive], reading.timezone, notes)
-        naive_rows, rows = naive_rows + int(naive.sum()), rows + int((seconds != MISSING).sum())
+        naive_rows += (naive := naive & (seconds != MISSING)).sum()
+        if zone != "UTC":  # a time that a clock change repeats is its first pass; one it skips, the change
+            local, ways = pa.array(seconds[naive], pa.timestamp("s")), ("earliest", "latest")
+            first, other = (
+                pc.assume_timezone(local, zone, ambiguous=a, nonexistent=b) for a, b in (ways, ways[::-1])
+            )
+            seconds[naive], changed = first.cast(pa.int64()), pc.not_equal(first, other).true_count
+            notes.change("a time that a clock change repeats or skips got its earliest reading", changed)
         results.append(seconds)
-    _check_kinds(kinds, results, notes)
+    places, known = (
+        [f"{NUMBER_KINDS[k][0]} ({at})" for k, at in kinds.items()],
+        [s[s != MISSING] for s in results],
+    )
+    hourly = list(kinds) == ["s"] and all(
+        ((s >= 1990e6) & (s < 2100e6) & (s % 100 < 24)).all() for s in known
+    )
+    clear = not hourly and (len(kinds) < 2 or kinds.keys() <= PER_SECOND.keys())  # epoch units may mix
+    require(
+        clear,
+        f"The timestamps look like {' and like '.join(places + ['YYYYMMDDhh'] * hourly)}. Give {FORMATS}",
+    )
+    for kind in kinds:
+        notes.say(f"Read numeric times as {NUMBER_KINDS[kind][0]} (--data.time_format).")
     if naive_rows:
-        message = f"Read {naive_rows:,} of {rows:,} times, which have no offset, in {reading.timezone}"
+        message = f"Read {naive_rows:,} of {(rows := sum(map(len, known))):,} times, which have no offset, in {zone}"
         (notes.say if naive_rows == rows else notes.warn)(f"{message} (--data.timezone).")
     return results
 
 
-def _unreadable(chunk: Chunk, index: int) -> str:
-    value = chunk.columns["time"].slice(index, 1).cast(pa.large_string())[0].as_py()
-    return (
-        f"{chunk.where(index)}: cannot read the timestamp {quoted(value)}. Mend it, choose another "
-        f"--data.time_column, check --data.day_first, or give --data.time_format: {', '.join(NUMBER_FORMATS)} "
-        "or a strptime pattern."
+def _tidy(values: pa.Array, form: str | None) -> pa.Array:
+    """Timestamps where all are typed or ISO 8601, and trimmed text otherwise."""
+    if pa.types.is_temporal(values.type):
+        return values.cast(pa.timestamp("s")) if pa.types.is_date(values.type) else values
+    for zone in ("UTC", None) if pa.types.is_large_string(values.type) and not form else ():
+        with suppress(pa.ArrowInvalid):
+            values[:1].cast(pa.timestamp("us", zone))  # a cast that fails on every row is slow
+            return values.cast(pa.timestamp("us", zone))
+    return pc.utf8_trim_whitespace(
+        pc.replace_substring_regex(values.cast(pa.large_string()), "[\xa0\u202f]", " ")
     )
 
 
-def _settle_order(chunks: Sequence[Chunk], notes: Notes) -> bool | None:
+def _order(chunks: Sequence[Chunk], columns: list[pa.Array], notes: Notes) -> bool:
     """Whether dates such as 01/02/2024 have the day first, going by those that can be read only one way."""
     seen: dict[str, str] = {}
-    for chunk in chunks:
-        values = chunk.columns["time"]
-        if not pa.types.is_large_string(values.type):
-            continue
-        values = _tidy(values)
-        rows = np.flatnonzero(_mask(pc.match_substring_regex(values, DAY_AND_MONTH)))
-        parts = pc.extract_regex(values.take(rows), DAY_AND_MONTH)
-        a, b, year = (parts.field(name).cast(pa.int64()).to_numpy() for name in ("a", "b", "year"))
-        signs = {
-            "day": (a > 12) & (a <= 31) & (b <= 12),
-            "month": (b > 12) & (b <= 31) & (a <= 12),
-            "either": (a <= 12) & (b <= 12) & (a != b),
-            "full year": year > 31,
-        }
-        for sign, mask in signs.items():
-            if sign not in seen and mask.any():
-                row = rows[mask.argmax()]
-                seen[sign] = f"{quoted(values[row])} ({chunk.where(row)})"
-    if "day" in seen and "month" in seen:
-        raise CflError(
-            f"The dates mix two orders: {seen['day']} has the day first, and {seen['month']} the month. "
-            "Write them all one way, best as 2024-01-31."
-        )
-    if "day" in seen and "full year" not in seen:
-        raise CflError(
-            f"The date {seen['day']} could start with the day or the year. Add --data.day_first true, "
-            "or give a --data.time_format such as '%y/%m/%d'."
-        )
-    if "day" in seen or "month" in seen:
-        notes.say(f"Read dates with the {'day' if 'day' in seen else 'month'} first, as some can only be.")
-        return "day" in seen
-    require(
-        "either" not in seen,
-        f"The date {seen.get('either')} could have the day or the month first, and no other row settles it. "
-        "Add --data.day_first true or --data.day_first false.",
-    )
-    return None
-
-
-def _read(
-    chunk: Chunk, form: str | None, day_first: bool, kinds: dict[str, str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Seconds as the clock showed them or in UTC, and which of them are the former."""
-    values = chunk.columns["time"]
-    if pa.types.is_temporal(values.type):
-        return _typed(values)
-    seconds, naive = np.full(len(values), MISSING), np.zeros(len(values), bool)
-    if form is None or form in NUMBER_FORMATS:
+    for chunk, values in zip(chunks, columns, strict=True):
         if pa.types.is_large_string(values.type):
-            values = _tidy(values)
-            numeric = _mask(pc.match_substring_regex(values, ANY_NUMBER if form else NUMBER))
-            numbers = pc.replace_substring(values.filter(numeric), ",", ".")
-        else:
-            numeric, numbers = _mask(values.is_valid()), values.drop_null()
-        rows, floats = np.flatnonzero(numeric), numbers.cast(pa.float64(), safe=False).to_numpy()
-        seconds[rows] = UNREADABLE
-        for kind, (_, low, high) in NUMBER_KINDS.items():
-            fits = np.full(len(rows), kind == form) if form else (low <= floats) & (floats < high)
-            if fits.any():
-                seconds[rows[fits]], naive[rows[fits]] = (
-                    _from_numbers(floats[fits], kind),
-                    kind not in PER_SECOND,
+            a, b, year = _numbers_in(values, DAY_AND_MONTH, "a", "b", "year")
+            signs = {"day": (a > 12) & (a <= 31) & (b <= 12), "month": (b > 12) & (b <= 31) & (a <= 12)}
+            for sign, mask in (
+                signs | {"either": (a <= 12) & (b <= 12) & (a != b), "year": year > 31}
+            ).items():
+                if mask.any():
+                    seen.setdefault(sign, f"{quoted(values[mask.argmax()])} ({chunk.where(mask.argmax())})")
+    day, month, either, flag = seen.get("day"), seen.get("month"), seen.get("either"), "--data.day_first true"
+    require(
+        not (day and month), f"The dates mix two orders: {day} and {month}. Write them all as 2024-01-31."
+    )
+    require(
+        not day or "year" in seen, f"{day} could start with the day or the year. Add {flag}, or {FORMATS}"
+    )
+    require(
+        day or month or not either, f"{either} could have the day or the month first. Add {flag} or false."
+    )
+    if day or month:
+        notes.say(f"Read dates with the {'day' if day else 'month'} first, as some can only be.")
+    return bool(day)
+
+
+def _numbers_in(values: pa.Array, pattern: str, *groups: str) -> list[np.ndarray]:
+    """What each group of `pattern` matches in each value, or 0."""
+    parts = pc.extract_regex(values, pattern)
+    return [
+        pc.utf8_lpad(pc.struct_field(parts, g).fill_null(""), 1, "0").cast(pa.int64()).to_numpy()
+        for g in groups
+    ]
+
+
+def _read(values: pa.Array, form: str | None, day_first: bool, kinds: dict[str, str], chunk: Chunk) -> Times:
+    if pa.types.is_temporal(values.type):
+        ticks = pa.array(values.cast(pa.int64()).fill_null(0).to_numpy() // PER_SECOND[values.type.unit])
+        return np.where(values.is_valid(), ticks, MISSING), np.full(len(values), values.type.tz is None)
+    values, pattern = values.fill_null(""), form if form not in NUMBER_FORMATS else None
+    numeric = np.array(pc.match_substring_regex(values, ANY_NUMBER if form else NUMBER)) & (not pattern)
+    seconds, naive, rows = np.where(numeric, UNREADABLE, MISSING), ~numeric, np.flatnonzero(numeric)
+    numbers = pc.replace_substring(values.take(rows), ",", ".").cast(pa.float64()).to_numpy()
+    for kind, (_, low, high) in NUMBER_KINDS.items():
+        if (fits := np.full(len(rows), kind == form) if form else (low <= numbers) & (numbers < high)).any():
+            if kind.startswith("%"):
+                found = _parse(pa.array(numbers[fits].astype(np.int64)).cast(pa.string()), kind, False)[0]
+            else:
+                per_second = PER_SECOND.get(kind)
+                found = (
+                    (numbers[fits] / per_second).round(6)
+                    if per_second
+                    else ((numbers[fits] - 25_569) * 86_400).round()
                 )
-                if not form:
-                    kinds.setdefault(kind, chunk.where(rows[fits][0]))
-        if not pa.types.is_large_string(values.type):
-            return seconds, naive
-        form = None
-    else:
-        values = _tidy(values.cast(pa.large_string()))
-    blank = pc.is_in(pc.ascii_lower(values), pa.array(BLANKS, pa.large_string()))
-    rows = np.flatnonzero((seconds == MISSING) & _mask(values.is_valid()) & ~_mask(blank))
-    seconds[rows], naive[rows] = _from_strings(values.take(rows), form, day_first)
+            seconds[rows[fits]], naive[rows[fits]] = (
+                np.floor(found.clip(UNREADABLE, 2 * LATEST)),
+                kind not in PER_SECOND,
+            )
+            kinds |= {} if form or kind in kinds else {kind: chunk.where(rows[fits][0])}
+    rows = np.flatnonzero(~numeric & ~np.array(pc.match_substring_regex(values, BLANK)))
+    seconds[rows], naive[rows] = _parse(values.take(rows), pattern, day_first)
     return seconds, naive
 
 
-def _tidy(values: pa.Array) -> pa.Array:
-    if pc.all(pc.string_is_ascii(values)).as_py() is False:
-        values = pc.replace_substring_regex(values, "[\u00a0\u202f]", " ")
-    return pc.utf8_trim_whitespace(values)
-
-
-def _mask(flags: pa.Array) -> np.ndarray:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-def _typed(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    if pa.types.is_date(values.type):
-        values = values.cast(pa.timestamp("s"))
-    ticks = values.cast(pa.int64()).fill_null(0).to_numpy()
-    seconds = np.where(_mask(values.is_valid()), ticks // PER_SECOND[values.type.unit], MISSING)
-    return seconds, np.full(len(values), values.type.tz is None)
-
-
-def _from_numbers(numbers: np.ndarray, kind: str) -> np.ndarray:
-    if kind.startswith("%"):
-        return _from_strings(pa.array(numbers.astype(np.int64)).cast(pa.string()), kind, False)[0]
-    if kind == "spreadsheet":
-        seconds = np.round((numbers - 25_569) * 86_400)
-    else:
-        seconds = np.floor(np.round(numbers / PER_SECOND[kind], 6))
-    return seconds.clip(EARLIEST - 1, LATEST + 1).astype(np.int64)
-
-
-def _from_strings(values: pa.Array, form: str | None, day_first: bool) -> tuple[np.ndarray, np.ndarray]:
-    if form is None:
-        for zone in ("UTC", None):
-            try:
-                values[:1].cast(pa.timestamp("us", zone))  # a cast that fails on every row is slow
-                return _typed(values.cast(pa.timestamp("us", zone)))
-            except pa.ArrowInvalid:
-                pass
-    distinct = values.dictionary_encode()
+def _parse(values: pa.Array, form: str | None, day_first: bool) -> Times:
+    """Each distinct value is parsed once. Without `form`, minutes and seconds are added after, so few are distinct."""
+    minute, second = (0, 0) if form else _numbers_in(values, CLOCK, "minute", "second")
+    hours = values if form else pc.replace_substring_regex(values, CLOCK, r"\1:00:00\4", max_replacements=1)
+    distinct = hours.dictionary_encode()
     seconds, naive = np.full(len(distinct.dictionary), UNREADABLE), np.zeros(len(distinct.dictionary), bool)
     for index, text in enumerate(distinct.dictionary.to_pylist()):
-        try:
-            moment = datetime.strptime(text, form) if form else written_time.parse(text, day_first)
-            seconds[index] = (moment - (EPOCH.replace(tzinfo=UTC) if moment.tzinfo else EPOCH)) // SECOND
+        with suppress(ValueError, OverflowError, KeyError, re.error):
+            moment = datetime.strptime(text, form) if form else _written(text, day_first)
+            seconds[index] = moment.replace(tzinfo=moment.tzinfo or UTC, microsecond=0).timestamp()
             naive[index] = moment.tzinfo is None
-        except (ValueError, OverflowError, re.error):
-            pass
-    order = distinct.indices.to_numpy()
-    return seconds[order], naive[order]
+    return seconds[order := distinct.indices.to_numpy()] + 60 * minute + second, naive[order]
 
 
-def _localise(clock: np.ndarray, zone: str, notes: Notes) -> np.ndarray:
-    """A time that a clock change repeats is its first pass. One that it skips is the moment of the change."""
-    local = pa.array(clock, pa.timestamp("s"))
-    chosen, other = (
-        pc.assume_timezone(local, zone, ambiguous=ambiguous, nonexistent=skipped).cast(pa.int64()).to_numpy()
-        for ambiguous, skipped in (("earliest", "latest"), ("latest", "earliest"))
-    )
-    notes.change(
-        "a time that a clock change repeats or skips got its earliest reading", (chosen != other).sum()
-    )
-    return chosen
-
-
-def _check_kinds(kinds: dict[str, str], results: list[np.ndarray], notes: Notes) -> None:
-    """Epoch units may mix, as each fixes its own range. Other numbers must all be of one kind."""
-    places = [f"{NUMBER_KINDS[kind][0]} ({place})" for kind, place in kinds.items()]
-    require(
-        len(kinds) < 2 or kinds.keys() <= PER_SECOND.keys(),
-        f"The timestamps look like {' and like '.join(places)}. "
-        f"Say what they are with --data.time_format: {', '.join(NUMBER_FORMATS)} or a strptime pattern.",
-    )
-    if list(kinds) == ["s"]:
-        known = (seconds[seconds != MISSING] for seconds in results)
-        require(
-            not all(((s >= 1990e6) & (s < 2100e6) & (s % 100 < 24)).all() for s in known),
-            f"The timestamps could be {places[0]} or YYYYMMDDhh. Give --data.time_format s or '%Y%m%d%H'.",
+def _written(text: str, day_first: bool) -> datetime:
+    """Raises ValueError unless the text has a year and a month that are beyond doubt, and KeyError for a zone."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(text.replace(" UTC", "Z"))
+    if match := re.match(DAY_AND_MONTH, text, re.ASCII):
+        day, month = (match["a"], match["b"]) if day_first else (match["b"], match["a"])
+        date = datetime.strptime(
+            f"{match['year']} {month} {day}", "%Y %m %d" if match["year"][2:] else "%y %m %d"
         )
-    for kind in kinds:
-        notes.say(f"Read numeric times as {NUMBER_KINDS[kind][0]} (--data.time_format).")
+        text = f"{date:%Y-%m-%d} {match['before'] or ''} {text[match.end() :]}"
+    text = re.sub(r"^(\d{4})[./-] ?(\d\d?)[./-] ?(\d\d?)(?!\d)", r"\1-\2-\3", text)
+    if len(text) > 100 or not re.match(PLAIN, text) or re.match(r"\d{4}-(1[3-9]|[2-9]\d)-", text):
+        raise ValueError(text)
+    # dateutil would read GMT+0100 with the POSIX sign, and trips on a zone's name after its offset.
+    text = re.sub(r"(GMT|UTC) ?(?=[+-]\d)|\(.*\)$|\[.*\]$|(?<=[+-]\d{4}) [A-Z]{3,5}$", " ", text)
+    return parser.parse(
+        text, default=datetime(1, 1, 1), tzinfos=lambda n, o: ZONES[n] * 3600 if n and o is None else o
+    )

@@ -1,23 +1,35 @@
-"""Writing files and cache entries so that a kill or a full disk never leaves half of one."""
+"""Writing files and cache entries so that a kill or a full disk never leaves half of one, and damage is noticed."""
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
+import logging
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from cfl.errors import CflError
+from cfl.runtime import cache_entries
+from cfl.runtime.cache_entries import CHECKSUMS
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 60.0
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target` to write a file or folder to, and move it into place on success."""
-    partial = target.with_name(f".{target.name}.partial")
+def atomic(target: Path, shared: bool = False) -> Iterator[Path]:
+    """Yield a path beside `target` to write a file or folder to, and move it into place on success.
+
+    `shared` is for a cache entry, which other processes may be writing too: the first sound one stays.
+    """
+    partial = target.with_name(f".{target.name}{f'.{uuid.uuid4().hex}' * shared}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove(partial)
@@ -26,10 +38,14 @@ def atomic(target: Path) -> Iterator[Path]:
             if path.is_file():
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
+        if shared and is_sound(target):
+            return
         if partial.is_dir():
             remove(target)
         os.replace(partial, target)
     except OSError as error:
+        if shared and is_sound(target):
+            return
         raise CflError(
             f"Cannot write {target}: {error.strerror or error}. "
             "Free some space or choose a writable folder, then run the same command again."
@@ -63,23 +79,65 @@ def cache_root() -> Path:
     return Path(os.environ.get("CFL_CACHE_DIR") or default).expanduser().absolute()
 
 
-def cached(kind: str, identity: Any, build: Callable[[Path], None]) -> Path:
-    """The cache folder for `identity`, filled by `build(folder)` once, however many processes ask."""
-    from filelock import FileLock
+def digest(path: Path) -> str:
+    """A hash of a file's bytes."""
+    import xxhash
 
-    folder = cache_root() / kind / fingerprint(identity)
-    if folder.exists():
-        return folder
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock that a killed holder cannot keep: the kernel's, or where there is none, a lease that runs out."""
+    from filelock import FileLock, SoftFileLease
+
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(f"{folder}.lock").acquire()
-    except OSError as error:
-        raise CflError(
-            f"Cannot use the cache at {folder.parent}: {error}. Set CFL_CACHE_DIR to a writable folder."
-        ) from error
-    with lock:
-        if not folder.exists():
-            with atomic(folder) as partial:
+        held = FileLock(path, fallback_to_soft=False).acquire()
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", None) not in (None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        held = SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS).acquire()
+    with held:
+        yield
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith("."))
+    return {path.relative_to(folder).as_posix(): digest(path) for path in paths}
+
+
+def is_sound(folder: Path) -> bool:
+    """Whether a cache entry holds the very files that it was built with."""
+    try:
+        return json.loads((folder / CHECKSUMS).read_bytes()) == _checksums(folder)
+    except (OSError, ValueError):
+        return False
+
+
+def cached(kind: str, identity: Any, build: Callable[[Path], object]) -> Path:
+    """The cache folder for `identity`, checked. `build(folder)` fills it, and again if it is ever damaged."""
+    folder = cache_root() / kind / fingerprint(identity)
+    if is_sound(folder):
+        with suppress(OSError):  # a cache that this user may only read
+            os.utime(folder / CHECKSUMS)
+        return folder
+    with ExitStack() as stack:
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder.with_suffix(".lock")))
+        except OSError as error:
+            raise CflError(
+                f"Cannot use the cache at {folder.parent}: {error}. Set CFL_CACHE_DIR to a writable folder."
+            ) from error
+        if not is_sound(folder):
+            if (folder / CHECKSUMS).exists():
+                log.warning(f"The cache entry {folder} is damaged, and is being built again.")
+            bound = cache_entries.bound()
+            with atomic(folder, shared=True) as partial:
                 partial.mkdir()
                 build(partial)
+                (partial / CHECKSUMS).write_text(json.dumps(_checksums(partial)))
+            if bound is not None:
+                cache_entries.shrink(cache_root(), bound)
     return folder

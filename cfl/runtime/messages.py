@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 
 from cfl.errors import CflError, Interrupted
+
+LOGGED = "CFL_OUTPUT_IS_LOGGED"
+"""Set for a process whose output goes to a file."""
 
 
 class _Terminal(logging.Handler):
@@ -28,8 +32,18 @@ def show_messages(level: int) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """The cause of a failure."""
-    return str(error) if isinstance(error, CflError | Interrupted) else f"{type(error).__name__}: {error}"
+    """The cause of a failure, as it may be stored."""
+    if isinstance(error, CflError):
+        return error.stored
+    return str(error) if isinstance(error, Interrupted) else f"{type(error).__name__}: {error}"
+
+
+def for_standard_error(error: CflError) -> str:
+    """The message in full, unless standard error is known to be kept: a sweep's log, or a SLURM job's."""
+    is_kept = LOGGED in os.environ or ("SLURM_JOB_ID" in os.environ and not sys.stderr.isatty())
+    if is_kept and error.stored != str(error):
+        return f"{error.stored} To see what is withheld, run cfl inspect on this config in a terminal."
+    return str(error)
 
 
 def printable(text: str) -> str:

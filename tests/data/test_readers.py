@@ -125,7 +125,7 @@ REFUSED = {
     ),
     "cut.csv.gz": (gzip.compress((HEADER + GOOD * 99).encode())[:-9], "cut short"),
     "cut.csv.zst": (pa.compress((HEADER + GOOD * 99).encode(), "zstd", asbytes=True)[:-5], "cut short"),
-    "book.xlsx": (b"PK\x03\x04rest", "Save the sheet as CSV"),
+    "book.xlsx": (b"PK\x03\x04rest", "an archive to unpack first"),
     "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "text.parquet": (HEADER + GOOD, "Cannot read .*text.parquet"),
     "broken.jsonl": (RECORD * 2 + RECORD[:30], "line 3, column .*not valid JSON"),

@@ -146,12 +146,12 @@ def test_a_cache_hit_reads_nothing_and_repeats_the_notes(tmp_path, monkeypatch, 
     assert second.describe() == first.describe() and isinstance(second.table.tokens.base, np.memmap)
 
 
-def test_a_damaged_cache_entry_is_named(tmp_path):
+def test_a_damaged_cache_entry_is_named_and_built_again(tmp_path, caplog):
     path = save(tmp_path / "damaged.csv", as_csv(ROWS))
     folder = prepared(path).cache_folders[1]
     (folder / "tokens.npy").unlink()
-    with pytest.raises(CflError, match=f"{folder.name} is damaged"):
-        prepared(path)
+    assert prepared(path).cache_folders[1] == folder and (folder / "tokens.npy").exists()
+    assert f"{folder.name} is damaged" in caplog.text
 
 
 def test_tables_are_stored_by_content():

@@ -14,6 +14,7 @@ from pathlib import Path
 from cfl.errors import CflError
 from cfl.runs.sweep import Sweep, SweepEntry
 from cfl.runtime import files
+from cfl.runtime.messages import LOGGED
 from cfl.runtime.signals import SIGNALS, StopRequest
 
 CFL = [sys.executable, "-m", "cfl.cli"]
@@ -53,7 +54,7 @@ def run_here(sweep: Sweep, runs: Sequence[SweepEntry], jobs: int) -> int:
 def _start(sweep: Sweep, run: SweepEntry, jobs: int) -> subprocess.Popen[bytes]:
     folder, log = sweep.folder(run), sweep.log_path(run)
     command = [*CFL, sweep.command, f"--config={sweep.config_path(run)}", f"--out_dir={folder.path}"]
-    environment = dict(os.environ)
+    environment = os.environ | {LOGGED: "1"}
     if jobs > 1:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cpus // jobs)))

@@ -1,31 +1,45 @@
 """What every reader yields, and how it finds a column by name."""
 
-from __future__ import annotations
-
 import functools
-import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from cfl.data.notes import Notes, listed, quoted
-from cfl.errors import CflError, require
+from cfl.data.notes import listed, quoted
+from cfl.data.options import MAX_TEXT_CHARACTERS, Reading
+from cfl.errors import CflError
 
 CHUNK_ROWS = 65_536
-PYTHON_CHUNK_ROWS = 8_192
+
+
+class AmbiguousColumn(Exception):
+    """Several columns answer to one name."""
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    """One file."""
-
     path: Path
     constants: Mapping[str, str | None] = field(default_factory=dict)
     """Columns that its folders stand for, such as `year=2024/` or `train/`."""
+
+    def needs(self, reading: Reading) -> dict[str, str]:
+        """The columns that the file itself must hold, by role."""
+        return {role: name for role, name in reading.columns.items() if find(name, self.constants) is None}
+
+    def require(self, reading: Reading, found: Collection[str], names: Iterable[str], hint: str = "") -> None:
+        """Refuse the file unless the roles that it needs are among `found`."""
+        if absent := {role: name for role, name in self.needs(reading).items() if role not in found}:
+            hint += " Without timestamps, give --data.window_column." * ("time" in absent)
+            hint += " Columns count from 1." * ("0" in absent.values())
+            raise CflError(
+                f"{self.path} has no column {' or '.join(map(repr, absent.values()))}. "
+                f"It has {listed([quoted(name) for name in [*names, *self.constants]], 20) or 'none'}. "
+                f"Choose with {', '.join(f'--data.{role}_column' for role in absent)}.{hint}"
+            )
 
 
 @dataclass(frozen=True)
@@ -33,33 +47,28 @@ class Chunk:
     """Some rows of one file, by role. Every column is text, except that time may keep the file's type."""
 
     columns: dict[str, pa.Array]
-    place: str
-    """Such as `a.csv, line`."""
+    place: str  # such as "a.csv, line"
     numbers: np.ndarray
-    """Each row's line or row number, from 1."""
+    is_json: bool = False
 
     def where(self, index: int) -> str:
         return f"{self.place} {self.numbers[index]}"
 
 
-def gather(
-    rows: Iterator[tuple[int, Sequence[str | None]]], roles: Sequence[str], place: str, notes: Notes
-) -> Iterator[Chunk]:
-    """Chunks from numbered rows of Python strings."""
-    while block := list(itertools.islice(rows, PYTHON_CHUNK_ROWS)):
-        numbers, cells = zip(*block, strict=True)
-        columns = [_strings(values, notes) for values in zip(*cells, strict=True)]
-        yield Chunk(dict(zip(roles, columns, strict=True)), place, np.array(numbers))
-
-
-def _strings(values: Sequence[str | None], notes: Notes) -> pa.Array:
-    try:
-        return pa.array(values, pa.large_string())
-    except UnicodeEncodeError:  # JSON can hold half of an emoji
-        mended = [value and re.sub("[\ud800-\udfff]", "\ufffd", value) for value in values]
-        changed = sum(old != new for old, new in zip(values, mended, strict=True))
-        notes.change("half of a surrogate pair became U+FFFD", changed)
-        return pa.array(mended, pa.large_string())
+def gather(rows: Iterator[tuple[int, Sequence[str]]], roles: list[str], place: str) -> Iterator[Chunk]:
+    """Chunks from numbered rows of strings. A text that is past the limit ends its chunk at once."""
+    text = roles.index("text") if "text" in roles else 0
+    while True:
+        numbers, cells, size = list[int](), list[str](), 0
+        for number, row in rows:
+            numbers.append(number)
+            cells += row
+            if (size := size + len(row[text]) + 8) > MAX_TEXT_CHARACTERS:
+                break
+        if not numbers:
+            return
+        columns = {role: pa.array(cells[i :: len(roles)], pa.large_string()) for i, role in enumerate(roles)}
+        yield Chunk(columns, place, np.array(numbers, np.uint32))
 
 
 @functools.lru_cache(1024)
@@ -68,31 +77,10 @@ def loose(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]", "", name).casefold()
 
 
-def find(name: str, names: Sequence[str], origin: object) -> int | None:
-    """The position of `name`: spelled exactly, or else loosely."""
+def find(name: str, names: Collection[str], numbered: int = 0) -> int | None:
+    """The position of `name`: spelled exactly, or else loosely, or else a number from 1 to `numbered`."""
     found = [i for i, other in enumerate(names) if other == name]
     found = found or [i for i, other in enumerate(names) if loose(other) == loose(name)]
-    require(
-        len(found) < 2,
-        f"{origin} has {len(found)} columns that could be {quoted(name)}. "
-        "Rename one, or give its exact name or its number.",
-    )
-    return found[0] if found else None
-
-
-def column_number(name: str) -> int | None:
-    return int(name) if re.fullmatch("[0-9]{1,6}", name) else None
-
-
-def missing_columns(
-    origin: object, wanted: Mapping[str, str], names: Iterable[str], hint: str = ""
-) -> CflError:
-    """The error for the roles in `wanted`."""
-    absent = " or ".join(quoted(name) for name in wanted.values())
-    flags = ", ".join(f"--data.{role}_column" for role in wanted)
-    if "time" in wanted:
-        hint += " Without timestamps, give --data.window_column."
-    if "0" in wanted.values():
-        hint += " Columns count from 1."
-    found = listed([quoted(name) for name in names], 20) or "none"
-    return CflError(f"{origin} has no column {absent}. It has {found}. Choose with {flags}.{hint}")
+    if len(found) > 1:
+        raise AmbiguousColumn(f"has {len(found)} columns that could be {name!r}")
+    return found[0] if found else int(name) - 1 if name.isdecimal() and 0 < int(name) <= numbered else None

@@ -1,169 +1,116 @@
-"""CSV and TSV."""
-
-from __future__ import annotations
+"""CSV, TSV and workbooks: rows of cells, under a header that need not come first."""
 
 import csv
-import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, islice, product
+from operator import itemgetter
 from typing import Any
+
+from python_calamine import CalamineWorkbook
 
 from cfl.data.notes import Notes, plural
 from cfl.data.options import MAX_LINE_CHARACTERS, Reading
-from cfl.data.readers import plain
-from cfl.data.readers.chunks import Chunk, SourceFile, column_number, find, gather, missing_columns
+from cfl.data.readers.chunks import Chunk, SourceFile, find, gather
 from cfl.errors import CflError
 
-SEPARATORS = ",\t;|"
 HEAD_LINES, HEAD_CHARACTERS = 100, 200_000
-"""The header is looked for in this many lines, and this much of each."""
+HINT = " If it has no header, give column numbers from 1. If its separator is unusual, give --data.separator."
+Layout = tuple[str, int, dict[str, int], list[str]]
+"""The separator or sheet, the lines above its data, each role's position, and the header."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    separator: str
-    positions: dict[str, int]
-    width: int
-    skip: int
-    """Lines above the first row of data."""
-    header: list[str] | None
+def read_csv(source: SourceFile, lines: Iterator[str], reading: Reading, notes: Notes) -> Iterator[Chunk]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    split, head = partial(csv.reader, quoting=quoting, skipinitialspace=True), list(islice(lines, HEAD_LINES))
+    declared = re.fullmatch(r'"?sep=([^"])"?\n', head[0], re.IGNORECASE)
+    # Each line is split alone, so that a stray quote in a title cannot swallow the header.
+    heads = {
+        separator: [next(split([line[:HEAD_CHARACTERS]], delimiter=separator), []) for line in head]
+        for separator in reading.delimiter or (declared[1] if declared else ",\t;|")
+    }
+    separator, skip, found, _ = layout = _layout(heads, source, reading, notes)
+    rows, place = split(chain(head[skip:], lines), delimiter=separator, strict=True), f"{source.path}, line"
+    return gather(_usable(rows, layout, place, reading, notes), list(found), place)
 
 
-def read(source: SourceFile, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
-    previous_limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
+def read_workbook(source: SourceFile, reading: Reading, notes: Notes) -> Iterator[Chunk]:
+    with source.path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        sheets = {
+            name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names
+        }
+    heads = {name: list(map(_shown, rows[:HEAD_LINES])) for name, rows in sheets.items()}
+    name, skip, found, _ = layout = _layout(heads, source, reading, notes)
+    if sum(map(bool, sheets.values())) > 1:
+        notes.warn(f"Read only sheet {name!r} of {source.path.name}. Save others as files of their own.")
+    rows, place = map(_shown, sheets[name][skip:]), f"{source.path}, row"
+    return gather(_usable(rows, layout, place, reading, notes), list(found), place)
+
+
+def _shown(row: list[Any]) -> list[str]:
+    """Cells as text. A workbook keeps 15 digits, so a longer number is written as the rounded one that it is."""
+    return [format(c, ".15g" if abs(c) < 1e15 else ".16e") if type(c) is float else str(c) for c in row]
+
+
+def _layout(heads: dict[str, list[list[str]]], source: SourceFile, reading: Reading, notes: Notes) -> Layout:
+    """The separator or sheet and the header are found together: they are the pair that has the columns."""
+    wanted, needed = reading.columns, source.needs(reading)
+    widths = {key: Counter(len(row) for row in rows if len(row) > 1) for key, rows in heads.items()}
+    usual = {key: (counts.most_common(1) or [(1, 0)])[0] for key, counts in widths.items()}
+    ranked = sorted(heads, key=lambda key: (usual[key][0] < len(set(wanted.values())), -usual[key][1]))
+    rows, width = heads[key := ranked[0]], usual[key][0]
+
+    def places(row: list[str]) -> dict[str, int]:
+        found = {role: find(name, [] if name.isdecimal() else row, len(row)) for role, name in wanted.items()}
+        return {role: place for role, place in found.items() if place is not None}
+
+    header = next((row for row in rows if len(row) == width), [])
+    if numbered := all(map(str.isdecimal, needed.values())):  # data starts where the time holds a digit
+        found, counting = places([""] * width), [[str(i + first) for i in range(width)] for first in (0, 1)]
+        when, last = found.get("time", found.get("window")), max(found.values(), default=0)
+        dated = [
+            len(r) > last and r not in counting and (when is None or re.search(r"\d", r[when])) for r in rows
+        ]
+        above = next((index for index, is_data in enumerate(dated) if is_data), 0)
+    else:
+        above, found = 0, {}
+        for index, other in product(range(HEAD_LINES), ranked):
+            row = heads[other][index] if index < len(heads[other]) else []
+            if needed.keys() - found and len(needed.keys() & places(row)) > len(needed.keys() & found):
+                key, above, header, found = other, index, row, places(row)
+    source.require(reading, found, header, HINT)
+    if above:
+        notes.say(f"Skipped {plural(above, 'line')} above the table.")
+    return (key, above, found, [""] * width) if numbered else (key, above + 1, found, header)
+
+
+def _usable(
+    rows: Any, layout: Layout, place: str, reading: Reading, notes: Notes
+) -> Iterator[tuple[int, Sequence[str]]]:
+    _, skip, found, header = layout
+    first, width, needed, end, spanning = min(found.values()), len(header), max(found.values()) + 1, skip, 0
+    pick = itemgetter(*found.values()) if len(found) > 1 else itemgetter(slice(first, needed))
     try:
-        with plain.open_text(source.path, encoding) as file:
-            lines = plain.lines(file, source.path)
-            head = list(itertools.islice(lines, HEAD_LINES))
-            if not any(line.strip() for line in head):
-                notes.warn(f"{source.path.name} is empty.")
-                return
-            layout = _layout(head, source, reading)
-            if above := layout.skip - (layout.header is not None):
-                notes.say(f"Skipped {plural(above, 'line')} above the table.")
-            rows = _rows(itertools.chain(head[layout.skip :], lines), layout, source, reading, notes)
-            yield from gather(rows, list(layout.positions), f"{source.path}, line", notes)
-    finally:
-        csv.field_size_limit(previous_limit)
-
-
-def _reader(lines: Iterable[str], separator: str, reading: Reading, strict: bool) -> Any:
-    quoting = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)  # type: ignore[arg-type]
-
-
-def _rows(
-    lines: Iterable[str], layout: Layout, source: SourceFile, reading: Reading, notes: Notes
-) -> Iterator[tuple[int, list[str]]]:
-    reader = _reader(lines, layout.separator, reading, strict=True)
-    positions = list(layout.positions.values())
-    needed, width, end, spanning = max(positions) + 1, layout.width, layout.skip, 0
-    try:
-        for row in reader:
-            line, end = end + 1, layout.skip + reader.line_num
+        for row in rows:
+            line, end = end + 1, skip + getattr(rows, "line_num", end + 1 - skip)
             if not (row and row[0].strip()) and not "".join(row).strip():
                 notes.leave_out("blank")
-            elif row == layout.header:
+            elif row == header:
                 notes.leave_out("a repeat of the header")
-            elif len(row) < needed or (len(row) > width and "".join(row[width:]).strip()):
-                notes.bad_rows(
-                    reading.skip_bad_rows,
-                    "the wrong number of fields",
-                    f"{source.path}, line {line}: {plural(len(row), 'field')} where the table has {width}. "
-                    f"Put double quotes around any text that holds {layout.separator!r} or a line break.",
-                )
+            elif len(row) != width and (len(row) < needed or "".join(row[width:]).strip()):
+                message = f"{place} {line}: {plural(len(row), 'field')} where the table has {width}."
+                message += " Put double quotes around any text that holds the separator or a line break."
+                notes.bad_rows(reading.skip_bad_rows, "the wrong number of fields", message)
             else:
                 spanning += end > line
-                yield line, [row[position] for position in positions]
+                yield line, pick(row)
     except csv.Error as error:
         raise CflError(
-            f"{source.path}, line {end + 1}: a quoted field does not end properly ({error}). Double each "
+            f"{place} {end + 1}: a quoted field does not end properly ({error}). Double each "
             "quote inside a field. If quotes in this file are plain text, add --data.quoting false."
         ) from error
     if spanning:
         notes.say(f"Read {plural(spanning, 'row')} with a line break inside quotes.")
-
-
-def _layout(head: list[str], source: SourceFile, reading: Reading) -> Layout:
-    """Find the separator and the header together: they are the pair under which the columns exist."""
-    declared = re.fullmatch(r'"?sep=([^"])"?\n', head[0], re.IGNORECASE)
-    separators = reading.delimiter or (declared[1] if declared else SEPARATORS)
-    wanted = reading.columns
-    named = {
-        role: name
-        for role, name in wanted.items()
-        if column_number(name) is None and find(name, list(source.constants), source.path) is None
-    }
-    # Each line is split alone, so that a stray quote in a title cannot swallow the header.
-    tables: dict[str, list[list[str]]] = {
-        s: [next(_reader([line[:HEAD_CHARACTERS]], s, reading, strict=False), []) for line in head]
-        for s in separators
-    }
-    shapes = {separator: _usual_width(rows) for separator, rows in tables.items()}
-    ranked = sorted(tables, key=lambda s: (shapes[s][1] < len(set(wanted.values())), -shapes[s][0]))
-    if not named:
-        return _numbered_layout(ranked[0], tables[ranked[0]], shapes[ranked[0]][1], source, wanted)
-
-    nearest: tuple[dict[str, int], list[str]] = ({}, _first_full(tables[ranked[0]], shapes[ranked[0]][1]))
-    for index, separator in itertools.product(range(len(head)), ranked):
-        row = tables[separator][index]
-        positions = _positions(wanted, row, source)
-        if _absent(wanted, positions, source) == {}:
-            width = max(i + 1 for i, name in enumerate(row) if name.strip() or i in positions.values())
-            return Layout(separator, positions, width if row[-1].strip() else len(row), index + 1, row)
-        if len(positions.keys() & named) > len(nearest[0].keys() & named):
-            nearest = (positions, row)
-    hint = " If it has no header, give column numbers from 1."
-    if len(nearest[1]) < 2:
-        hint += " If its separator is not a comma, tab, semicolon or bar, give --data.separator."
-    raise missing_columns(source.path, _absent(wanted, nearest[0], source), nearest[1], hint)
-
-
-def _numbered_layout(
-    separator: str, rows: list[list[str]], width: int, source: SourceFile, wanted: dict[str, str]
-) -> Layout:
-    """With columns by number, data starts at the first full row whose time or window holds a digit."""
-    positions = _positions(wanted, [""] * width, source)
-    if absent := _absent(wanted, positions, source):
-        hint = " If the separator is unusual, give --data.separator."
-        raise missing_columns(source.path, absent, _first_full(rows, width), hint)
-    when = positions.get("time", positions.get("window"))
-    counting = [[str(i) for i in range(first, first + width)] for first in (0, 1)]
-
-    def is_data(row: list[str]) -> bool:
-        dated = when is None or (len(row) > when and re.search("[0-9]", row[when]))
-        return bool(dated) and len(row) > max(positions.values(), default=0) and row not in counting
-
-    skip = next((index for index, row in enumerate(rows) if is_data(row)), 0)
-    return Layout(separator, positions, width, skip, None)
-
-
-def _positions(wanted: dict[str, str], names: list[str], source: SourceFile) -> dict[str, int]:
-    positions = {}
-    for role, name in wanted.items():
-        number = column_number(name)
-        position = find(name, names, source.path) if number is None else number - 1
-        if position is not None and 0 <= position < len(names):
-            positions[role] = position
-    return positions
-
-
-def _absent(wanted: dict[str, str], positions: dict[str, int], source: SourceFile) -> dict[str, str]:
-    return {
-        role: name
-        for role, name in wanted.items()
-        if role not in positions and find(name, list(source.constants), source.path) is None
-    }
-
-
-def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """How many rows have the most common width above 1, and that width."""
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    width, count = widths.most_common(1)[0] if widths else (1, 0)
-    return count, width
-
-
-def _first_full(rows: list[list[str]], width: int) -> list[str]:
-    return next((row for row in rows if len(row) == width), [])

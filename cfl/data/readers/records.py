@@ -1,205 +1,201 @@
-"""JSON Lines, JSON arrays and LEAF's JSON. Numbers are kept as they were written."""
+"""JSON Lines and JSON documents, with records at any depth. Numbers are kept as they were written."""
 
-from __future__ import annotations
-
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from cfl.data.notes import Notes, quoted
-from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_NESTING, Reading
-from cfl.data.readers import leaf, plain
-from cfl.data.readers.chunks import Chunk, SourceFile, column_number, find, gather, missing_columns
+from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_NESTING, Reading
+from cfl.data.readers import plain
+from cfl.data.readers.chunks import Chunk, SourceFile, find, gather
 from cfl.errors import CflError, require
 
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
-ABSENT = object()
-NOT_SPACE = re.compile(r"\S")
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: "", strict=False)
+NOT_SPACE, SURROGATE = re.compile(r"[^\s\ufeff]"), re.compile("[\ud800-\udfff]")
 PROBE_RECORDS = 10_000
-"""A field that none of this many first records has is taken to be misnamed."""
-
 Records = Iterator[tuple[int, Any]]
 
 
-def read(source: SourceFile, encoding: str, reading: Reading, notes: Notes) -> Iterator[Chunk]:
-    by_line = _has_a_record_per_line(source.path, encoding)
+def read(
+    source: SourceFile, text: Iterator[str], reading: Reading, notes: Notes, strict: bool
+) -> Iterator[Chunk]:
+    """With `strict`, a field that none of the first records has is taken to be misnamed."""
+    first, _, more = (start := next(text)).lstrip().partition("\n")
+    try:
+        by_line = DECODER.decode(first) is not None and bool(more.strip())
+    except (ValueError, RecursionError):
+        by_line = bool(
+            re.search(r"(?i)\.(jsonl|ndjson)", source.path.name) and not re.match(r"\[|{\s*$", first)
+        )
     place = f"{source.path}, {'line' if by_line else 'record'}"
-    records = (
-        _lines(source.path, encoding, reading, notes)
-        if by_line
-        else _document(source.path, encoding, reading)
-    )
-    head = list(itertools.islice(records, PROBE_RECORDS))
-    if not head:
-        notes.warn(f"{source.path.name} is empty.")
-        return
-    absent = {
-        role: name
-        for role, name in reading.columns.items()
-        if all(_field(record, name, source.path) is ABSENT for _, record in head)
+    records = (_lines if by_line else _document)(chain([start], text), source, reading, notes)
+    head = list(islice(records, PROBE_RECORDS))
+    wanted = {
+        r: n for r, n in reading.columns.items() if any(_field(each, n) is not None for _, each in head)
     }
-    if lacking := {r: n for r, n in absent.items() if find(n, list(source.constants), source.path) is None}:
-        raise missing_columns(source.path, lacking, _paths(head[0][1]))
-    wanted = {role: name for role, name in reading.columns.items() if role not in absent}
-    rows = _rows(itertools.chain(head, records), wanted, place, reading, notes)
-    yield from gather(rows, list(wanted), place, notes)
+    if head and strict:
+        source.require(reading, wanted, _paths(head[0][1]))
+    elif absent := [name for role, name in source.needs(reading).items() if role not in wanted]:
+        notes.warn(f"{source.path.name} has no record with {absent[0]!r}.")
+    wanted |= source.needs(reading)
+    chunks = gather(_rows(chain(head, records), wanted, place, reading, notes), list(wanted), place)
+    return (replace(chunk, is_json=True) for chunk in chunks)
 
 
-def _rows(
-    records: Records, wanted: dict[str, str], place: str, reading: Reading, notes: Notes
-) -> Iterator[tuple[int, list[str | None]]]:
+def _rows(records: Records, wanted: dict[str, str], place: str, reading: Reading, notes: Notes) -> Records:
     for number, record in records:
-        cells: list[str | None] = []
-        for role, name in wanted.items():
-            value = _field(record, name, place)
+        cells = {role: _field(record, name) for role, name in wanted.items()}
+        for role, value in cells.items():
+            if role == "text" and isinstance(value, list):  # pieces, each a string or an object with a text
+                pieces = [piece.get("text") if isinstance(piece, dict) else piece for piece in value]
+                words = all(isinstance(piece, str) and piece.split() == [piece] for piece in value)
+                value = (" " * words).join(pieces) if all(isinstance(p, str) for p in pieces) else value
             if isinstance(value, dict | list):
-                inner = next(iter(_paths(value)), "FIELD")
+                inner = quoted(".".join([wanted[role], *_paths(value)[:1]]))
+                message = (
+                    f"{place} {number}: the {role} is a list or object. Give --data.{role}_column a path"
+                )
                 notes.bad_rows(
-                    reading.skip_bad_rows,
-                    "a list or object where a value belongs",
-                    f"{place} {number}: {quoted(name)} holds a list or object, not one value. Give "
-                    f"--data.{role}_column a path into it, such as {quoted(f'{name}.{inner}')}.",
+                    reading.skip_bad_rows, "a list or object for a value", f"{message} such as {inner}."
                 )
                 break
-            cells.append(None if value is ABSENT else json.dumps(value) if isinstance(value, bool) else value)
+            cells[role] = value = json.dumps(value) if isinstance(value, bool) else value or ""
+            if not value.isascii() and SURROGATE.search(value):
+                cells[role] = SURROGATE.sub("\ufffd", value)
+                notes.change("half of a surrogate pair became U+FFFD")
         else:
-            yield number, cells
+            yield number, list(cells.values())
 
 
-def _field(value: Any, name: str, origin: object) -> Any:
-    """The value at a name, a dotted path, or a position in a list."""
-    if isinstance(value, dict):
-        if name in value:
-            return value[name]
-        first, dot, rest = name.partition(".")
-        if dot and first in value:
-            return _field(value[first], rest, origin)
-        keys = list(value)
-        if (position := find(name, keys, origin)) is not None:
-            return value[keys[position]]
-        if dot and (position := find(first, keys, origin)) is not None:
-            return _field(value[keys[position]], rest, origin)
-    elif isinstance(value, list):
-        first, dot, rest = name.partition(".")
-        if 1 <= (number := column_number(first) or 0) <= len(value):
-            return _field(value[number - 1], rest, origin) if dot else value[number - 1]
-    return ABSENT
+def _field(value: Any, name: str) -> Any:
+    """The value at a name, a dotted path, or a position in a list. Null is empty, and None means no such field."""
+    if not isinstance(value, dict | list):
+        return None
+    if isinstance(value, dict) and name in value:
+        return "" if value[name] is None else value[name]
+    keys, items = (value, [*value.values()]) if isinstance(value, dict) else ([], value)
+    for first, _, rest in ((name, "", ""), name.partition(".")):
+        if (at := find(first, keys, 0 if keys else len(items))) is not None:
+            return _field(items[at], rest) if rest else "" if items[at] is None else items[at]
+    return None
 
 
 def _paths(value: Any) -> list[str]:
     """The names of the fields in a record."""
-    if not isinstance(value, dict | list):
-        return []
-    items = value.items() if isinstance(value, dict) else enumerate(value[:8], 1)
+    items = (
+        value.items() if isinstance(value, dict) else enumerate(value[:8] if type(value) is list else [], 1)
+    )
     return [path for key, item in items for path in [f"{key}.{p}" for p in _paths(item)] or [str(key)]]
 
 
-def _has_a_record_per_line(path: Path, encoding: str) -> bool:
-    """Whether the first line is a whole value with more after it, or the name says JSON Lines."""
-    with plain.open_text(path, encoding) as file:
-        pieces = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
-        first, second = [*itertools.islice(filter(str.strip, pieces), 2), "", ""][:2]
+def _inside(value: Any) -> list[Any]:
+    """The lists and objects that a list or object holds."""
+    return [item for item in (value.values() if type(value) is dict else value) if type(item) in (dict, list)]
+
+
+def _decode(text: str, place: str, line: int) -> list[Any]:
+    """The values in `text`: several in a row are as jq prints them."""
+    values, position = [], 0
     try:
-        DECODER.decode(first)
-    except (ValueError, RecursionError):
-        named = bool({".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)))
-        return named and first.strip() != "{" and not first.lstrip().startswith("[")
-    return bool(second)
+        while start := NOT_SPACE.search(text, position):
+            value, position = DECODER.raw_decode(text, start.start())
+            values.append(value)
+        level = _inside(values) if text.count("{") + text.count("[") > MAX_NESTING else []
+        for _ in range(MAX_NESTING if level else 0):
+            level = [item for each in level for item in _inside(each)]
+    except RecursionError:
+        level = [text]
+    require(not level, f"{place} {line}: the JSON is nested deeper than the limit of {MAX_NESTING} levels.")
+    return values
 
 
-def _lines(path: Path, encoding: str, reading: Reading, notes: Notes) -> Records:
-    with plain.open_text(path, encoding) as file:
-        for number, line in enumerate(plain.lines(file, path), 1):
-            if line.isspace():
-                notes.leave_out("blank")
-                continue
-            try:
-                yield number, _decode(line.lstrip("\ufeff"), path, number)
-            except json.JSONDecodeError as error:
-                notes.bad_rows(
-                    reading.skip_bad_rows,
-                    "not valid JSON",
-                    f"{path}, line {number}, column {error.pos + 1}: not valid JSON ({error.msg}). "
-                    "Each line must hold one whole record.",
-                )
+def _lines(text: Iterable[str], source: SourceFile, reading: Reading, notes: Notes) -> Records:
+    place = f"{source.path}, line"
+    for number, line in enumerate(chain.from_iterable(plain.lines(text, source.path)), 1):
+        try:
+            notes.leave_out("blank", not (values := _decode(line, place, number)))
+            yield from ((number, value) for value in values)
+        except json.JSONDecodeError as error:
+            message = f"{place} {number}, column {error.pos + 1}: not valid JSON ({error.msg})."
+            notes.bad_rows(reading.skip_bad_rows, "not valid JSON", f"{message} Put one record on each line.")
 
 
-def _document(path: Path, encoding: str, reading: Reading) -> Records:
-    blocks, size = [], 0
-    with plain.open_text(path, encoding) as file:
-        while block := file.read(plain.BLOCK):
-            blocks.append(block)
-            size += len(block)
-            require(
-                size <= MAX_DOCUMENT_CHARACTERS,
-                f"{path} is one JSON value of more than {MAX_DOCUMENT_CHARACTERS:,} characters, which is the "
-                "limit. Save it as JSON Lines or Parquet, or as a folder of smaller files.",
-            )
-    text = "".join(blocks)
-    blocks.clear()
+def _document(text: Iterable[str], source: SourceFile, reading: Reading, notes: Notes) -> Records:
+    blocks, size, place = [], 0, f"{source.path}, line"
+    for block in text:
+        blocks.append(block)
+        limit = f"one JSON value of more than {MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit"
+        size += len(block)
+        require(
+            size <= MAX_DOCUMENT_CHARACTERS, f"{source.path} is {limit}. Save it as JSON Lines or Parquet."
+        )
     try:
-        document = _decode(text, path, None, _values)
+        blocks = _decode("".join(blocks), place, 1)
     except json.JSONDecodeError as error:
         raise CflError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "The file must hold one array of records, or one whole record on each line."
-        ) from error
-    if leaf.recognises(document):
-        return enumerate(leaf.records(document, path), 1)
-    if isinstance(document, dict):
-        document = _unwrap(document, reading.text_column, path)
-    require(isinstance(document, list), f"{path} holds a single value. It must hold an array of records.")
-    return enumerate(document, 1)
+            f"{place} {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+        ) from None
+    document = blocks[0] if len(blocks) == 1 else blocks
+    document = _field(document, reading.records_path) if reading.records_path else document
+    require(
+        isinstance(document, dict | list),
+        f"{source.path} must hold an array of records (--data.records_path).",
+    )
+    if isinstance(document, dict) and (records := _tabular(document, reading)) is not None:
+        return enumerate(records, 1)
+    is_flat = type(document) is list and any(
+        _field(each, reading.text_column) is not None for each in document
+    )
+    arrays = [] if is_flat else list(_arrays(document, source.needs(reading).values()))
+    if len(arrays) > 1:
+        notes.warn(
+            f"Joined {len(arrays):,} arrays in {source.path.name}. To choose, give --data.records_path."
+        )
+    lists = (
+        [document] if type(document) is list else [part for part in _inside(document) if type(part) is list]
+    )
+    return enumerate(chain(*arrays or [max(lists, key=len, default=[document])]), 1)
 
 
-def _values(text: str) -> Any:
-    """The value in `text`, or a list if there are several in a row, as jq prints them."""
-    values, position = [], 0
-    while start := NOT_SPACE.search(text, position):
-        value, position = DECODER.raw_decode(text, start.start())
-        values.append(value)
-    return values[0] if len(values) == 1 else values
+def _arrays(value: Any, names: Iterable[str]) -> Iterator[list[Any]]:
+    """The outermost arrays, or objects of objects, whose records have every one of the named fields."""
+    records = [each for each in _inside(value) if type(value) is list or type(each) is dict]
+    if all(any(_field(record, name) is not None for record in records) for name in names):
+        yield records
+    else:
+        yield from chain.from_iterable(_arrays(each, names) for each in _inside(value))
 
 
-def _unwrap(document: dict[str, Any], text_column: str, path: Path) -> list[Any]:
-    """The records in an object: one of pandas' layouts, or an array under a key such as `data`."""
-    names, parts = list(document), list(document.values())
-    if isinstance(columns := document.get("columns"), list) and isinstance(
-        rows := document.get("data"), list
-    ):
-        return [
-            dict(zip(map(str, columns), row, strict=False)) if isinstance(row, list) else row for row in rows
-        ]
-    if (text := find(text_column, names, path)) is not None:
-        if all(isinstance(part, dict) for part in parts):
-            return [{name: part.get(key) for name, part in document.items()} for key in parts[text]]
-        if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
-            return [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
-        return [document]
-    arrays = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
-    if len(arrays) == 1:
-        return arrays[0]
-    alike = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
-    return parts if alike else [document]
+def _tabular(document: dict[str, Any], reading: Reading) -> Iterable[Any] | None:
+    """The records in one of pandas' layouts, in LEAF's, or in an object that is itself a record."""
+    columns, rows, parts = document.get("columns"), document.get("data"), list(document.values())
+    if isinstance(document.get("user_data"), dict):
+        return chain.from_iterable(_leaf(*each) for each in document["user_data"].items())
+    if isinstance(columns, list) and isinstance(rows, list):
+        return (dict(zip(map(str, columns), row, strict=False)) if type(row) is list else row for row in rows)
+    if (text := find(reading.text_column, document)) is None:
+        return None
+    if all(isinstance(part, dict) for part in parts):
+        return ({name: part.get(key) for name, part in document.items()} for key in parts[text])
+    if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        return (dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True))
+    return [document]
 
 
-def _decode(text: str, path: Path, line: int | None, decode: Callable[[str], Any] = DECODER.decode) -> Any:
-    try:
-        value = decode(text)
-        if text.count("{") + text.count("[") <= MAX_NESTING or not _too_deep(value):
-            return value
-    except RecursionError:
-        pass
-    where = f"{path}, line {line}" if line else path
-    raise CflError(f"{where}: the JSON is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_NESTING):
-        inner = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    return bool(level)
+def _leaf(user: str, lists: Any) -> Iterator[dict[str, Any]]:
+    """A record for each `x` of one user in LEAF's JSON (Caldas et al., 2018), with which `tenth` of them it is in."""
+    require(
+        type(xs := _field(lists, "x")) is list, f"LEAF's JSON has no list named x for user {quoted(user)}."
+    )
+    aligned = {name: items for name, items in lists.items() if type(items) is list and len(items) == len(xs)}
+    for index, x in enumerate(xs):
+        if isinstance(x, list) and all(isinstance(words, list) for words in x):  # Reddit: sequences of words
+            x = " ".join(w for w in chain(*x) if isinstance(w, str) and w not in ("<PAD>", "<BOS>", "<EOS>"))
+        elif isinstance(x, list) and len(x) in (5, 6):  # Sent140: id, date, query, user, text
+            x = {"timestamp": x[1], "text": x[4]}
+        fields = x if isinstance(x, dict) else {"text": x} if isinstance(x, str) else {}
+        beside = {name: items[index] for name, items in aligned.items()}
+        yield {**fields, **beside, "device_id": user, "tenth": str(index * 10 // len(xs) + 1)}
