@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -106,6 +106,7 @@ class Reading:
     quoting: bool = True
     encoding: str | None = None
     skip_bad_rows: bool = False
+    _: KW_ONLY
     label_column: str | None = None
     group_column: str | None = None
     records_path: str | None = None

@@ -17,7 +17,7 @@ import xxhash
 from cfl.data.notes import ROUNDED_IDS, Notes, listed, plural, quoted
 from cfl.data.options import MAX_ROWS, MAX_TEXT_CHARACTERS, TOO_MANY_ROWS, Reading
 from cfl.data.readers.chunks import Chunk, loose
-from cfl.data.timestamps import MISSING, read_times
+from cfl.data.timestamps import MISSING, read_times, tidy
 from cfl.errors import CflError, require
 from cfl.runtime import rng
 
@@ -113,7 +113,9 @@ def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
     for role, name in (("text", "text"), ("device", "device id"), ("window", "window"), ("split", "split")):
         if role in chunk.columns:
             chunk.columns[role] = pc.utf8_trim_whitespace(chunk.columns[role].fill_null(""))
-            sizes = pc.utf8_length(chunk.columns[role]).to_numpy()
+            sizes = pc.binary_length(chunk.columns[role]).to_numpy()
+            if sizes.max(initial=0) > MAX_TEXT_CHARACTERS:
+                sizes = pc.utf8_length(chunk.columns[role]).to_numpy()
             notes.drop(f"no {name}", (sizes == 0).sum())
             if (long := sizes > MAX_TEXT_CHARACTERS).any():
                 notes.bad_rows(
@@ -127,6 +129,8 @@ def _clean(chunk: Chunk, reading: Reading, notes: Notes) -> Chunk:
             chunk.columns[role] = _normalised(chunk.columns[role])
     for role in {"label", "group"} & chunk.columns.keys():
         chunk.columns[role] = _categories(chunk.columns[role])
+    if "time" in chunk.columns:  # now, since a timestamp takes a quarter of its text's memory
+        chunk.columns["time"] = tidy(chunk.columns["time"], reading.time_format)
     if "split" in chunk.columns:
         chunk = _read_splits(chunk, reading, notes)
     chunk.columns["hash"] = pa.array(_hashes(chunk.columns["text"].cast(pa.large_binary()).to_pylist()))
@@ -174,7 +178,7 @@ def _ungarbled(values: pa.Array, mend: bool, notes: Notes) -> pa.Array:
 
 def _normalised(values: pa.Array) -> pa.Array:
     """Composed accents, plain spaces and line feeds, however the file was saved."""
-    if pc.any(pc.match_substring(values, "\r")).as_py():
+    if pc.any(pc.match_substring_regex(values, "\r")).as_py():
         values = pc.replace_substring_regex(values, "\r\n?", "\n")
     accented = pc.invert(pc.string_is_ascii(values))
     if not pc.any(accented).as_py():

@@ -55,7 +55,7 @@ Times = tuple[np.ndarray, np.ndarray]  # seconds as the clock showed them or in 
 def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[np.ndarray]:
     """Each chunk's times, with `MISSING` for the rows that are dropped and counted."""
     form, zone, kinds, results, naive_rows = reading.time_format, reading.timezone, dict[str, str](), [], 0
-    columns = [_tidy(chunk.columns["time"], form) for chunk in chunks]
+    columns = [tidy(chunk.columns["time"], form) for chunk in chunks]
     day_first = bool(
         reading.day_first if form or reading.day_first is not None else _order(chunks, columns, notes)
     )
@@ -97,7 +97,7 @@ def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[
     return results
 
 
-def _tidy(values: pa.Array, form: str | None) -> pa.Array:
+def tidy(values: pa.Array, form: str | None) -> pa.Array:
     """Timestamps where all are typed or ISO 8601, and trimmed text otherwise."""
     if pa.types.is_temporal(values.type):
         return values.cast(pa.timestamp("s")) if pa.types.is_date(values.type) else values

@@ -93,7 +93,7 @@ def locked(path: Path) -> Iterator[None]:
     from filelock import FileLock, SoftFileLease
 
     try:
-        held = FileLock(path, fallback_to_soft=False).acquire()
+        held: Any = FileLock(path, fallback_to_soft=False).acquire()
     except (OSError, NotImplementedError) as error:
         if getattr(error, "errno", None) not in (None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise

@@ -13,7 +13,8 @@ from cfl.data.notes import listed, quoted
 from cfl.data.options import MAX_TEXT_CHARACTERS, Reading
 from cfl.errors import CflError
 
-CHUNK_ROWS = 65_536
+Cells = tuple[Iterable[int], Sequence[str]]
+"""Some rows' numbers, and their cells end to end."""
 
 
 class AmbiguousColumn(Exception):
@@ -51,19 +52,18 @@ class Chunk:
     numbers: np.ndarray
     is_json: bool = False
 
-    def where(self, index: int) -> str:
+    def where(self, index: int | np.integer) -> str:
         return f"{self.place} {self.numbers[index]}"
 
 
-def gather(rows: Iterator[tuple[int, Sequence[str]]], roles: list[str], place: str) -> Iterator[Chunk]:
-    """Chunks from numbered rows of strings. A text that is past the limit ends its chunk at once."""
-    text = roles.index("text") if "text" in roles else 0
+def gather(parts: Iterator[Cells], roles: list[str], place: str) -> Iterator[Chunk]:
+    """Chunks from Python's strings. A value that is past the limit ends its chunk, to be refused at once."""
     while True:
         numbers, cells, size = list[int](), list[str](), 0
-        for number, row in rows:
-            numbers.append(number)
-            cells += row
-            if (size := size + len(row[text]) + 8) > MAX_TEXT_CHARACTERS:
+        for more_numbers, more in parts:
+            numbers += more_numbers
+            cells += more
+            if (size := size + len("".join(more)) + len(more)) > MAX_TEXT_CHARACTERS:
                 break
         if not numbers:
             return

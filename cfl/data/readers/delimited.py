@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice, product
 from operator import itemgetter
@@ -13,10 +13,10 @@ from python_calamine import CalamineWorkbook
 
 from cfl.data.notes import Notes, plural
 from cfl.data.options import MAX_LINE_CHARACTERS, Reading
-from cfl.data.readers.chunks import Chunk, SourceFile, find, gather
+from cfl.data.readers.chunks import Cells, Chunk, SourceFile, find, gather
 from cfl.errors import CflError
 
-HEAD_LINES, HEAD_CHARACTERS = 100, 200_000
+HEAD_LINES, HEAD_CHARACTERS, BATCH_ROWS = 100, 200_000, 64
 HINT = " If it has no header, give column numbers from 1. If its separator is unusual, give --data.separator."
 Layout = tuple[str, int, dict[str, int], list[str]]
 """The separator or sheet, the lines above its data, each role's position, and the header."""
@@ -87,29 +87,43 @@ def _layout(heads: dict[str, list[list[str]]], source: SourceFile, reading: Read
     return (key, above, found, [""] * width) if numbered else (key, above + 1, found, header)
 
 
-def _usable(
-    rows: Any, layout: Layout, place: str, reading: Reading, notes: Notes
-) -> Iterator[tuple[int, Sequence[str]]]:
+def _usable(rows: Any, layout: Layout, place: str, reading: Reading, notes: Notes) -> Iterator[Cells]:
+    """The wanted cells. Rows are looked at one by one only where a batch of them is not plainly regular."""
     _, skip, found, header = layout
-    first, width, needed, end, spanning = min(found.values()), len(header), max(found.values()) + 1, skip, 0
-    pick = itemgetter(*found.values()) if len(found) > 1 else itemgetter(slice(first, needed))
+    width, needed, line, spanning, batch = (
+        len(header),
+        max(found.values()) + 1,
+        skip + 1,
+        0,
+        list[list[str]](),
+    )
+    pick = itemgetter(*found.values()) if len(found) > 1 else itemgetter(slice(needed - 1, needed))
     try:
-        for row in rows:
-            line, end = end + 1, skip + getattr(rows, "line_num", end + 1 - skip)
-            if not (row and row[0].strip()) and not "".join(row).strip():
-                notes.leave_out("blank")
-            elif row == header:
-                notes.leave_out("a repeat of the header")
-            elif len(row) != width and (len(row) < needed or "".join(row[width:]).strip()):
-                message = f"{place} {line}: {plural(len(row), 'field')} where the table has {width}."
-                message += " Put double quotes around any text that holds the separator or a line break."
-                notes.bad_rows(reading.skip_bad_rows, "the wrong number of fields", message)
-            else:
-                spanning += end > line
-                yield line, pick(row)
+        for first in rows:
+            batch.append(first)
+            batch += islice(rows, BATCH_ROWS)
+            spans = hasattr(rows, "line_num") and skip + rows.line_num >= line + len(batch)
+            full = set(map(len, batch)) == {width} and all(map(str.strip, map(itemgetter(needed - 1), batch)))
+            if full and not spans and header not in batch:
+                yield range(line, line := line + len(batch)), list(chain.from_iterable(map(pick, batch)))
+                batch.clear()
+            for row in batch:
+                breaks = spans * (joined := "".join(row)).count("\n")
+                if not joined.strip() or row == header:
+                    notes.leave_out("a repeat of the header" if joined.strip() else "blank")
+                elif len(row) < needed or "".join(row[width:]).strip():
+                    message = f"{place} {line}: {plural(len(row), 'field')} where the table has {width}."
+                    message += " Put double quotes around any text that holds the separator or a line break."
+                    notes.bad_rows(reading.skip_bad_rows, "the wrong number of fields", message)
+                else:
+                    spanning += breaks > 0
+                    yield [line], pick(row)
+                line += 1 + breaks
+            batch.clear()
     except csv.Error as error:
+        line += len(batch) + "".join(chain(*batch)).count("\n")
         raise CflError(
-            f"{place} {end + 1}: a quoted field does not end properly ({error}). Double each "
+            f"{place} {line}: a quoted field does not end properly ({error}). Double each "
             "quote inside a field. If quotes in this file are plain text, add --data.quoting false."
         ) from error
     if spanning:

@@ -10,7 +10,7 @@ from typing import Any
 from cfl.data.notes import Notes, quoted
 from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_NESTING, Reading
 from cfl.data.readers import plain
-from cfl.data.readers.chunks import Chunk, SourceFile, find, gather
+from cfl.data.readers.chunks import Cells, Chunk, SourceFile, find, gather
 from cfl.errors import CflError, require
 
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: "", strict=False)
@@ -45,12 +45,16 @@ def read(
     return (replace(chunk, is_json=True) for chunk in chunks)
 
 
-def _rows(records: Records, wanted: dict[str, str], place: str, reading: Reading, notes: Notes) -> Records:
+def _rows(
+    records: Records, wanted: dict[str, str], place: str, reading: Reading, notes: Notes
+) -> Iterator[Cells]:
     for number, record in records:
         cells = {role: _field(record, name) for role, name in wanted.items()}
         for role, value in cells.items():
             if role == "text" and isinstance(value, list):  # pieces, each a string or an object with a text
-                pieces = [piece.get("text") if isinstance(piece, dict) else piece for piece in value]
+                pieces: list[Any] = [
+                    piece.get("text") if isinstance(piece, dict) else piece for piece in value
+                ]
                 words = all(isinstance(piece, str) and piece.split() == [piece] for piece in value)
                 value = (" " * words).join(pieces) if all(isinstance(p, str) for p in pieces) else value
             if isinstance(value, dict | list):
@@ -67,7 +71,7 @@ def _rows(records: Records, wanted: dict[str, str], place: str, reading: Reading
                 cells[role] = SURROGATE.sub("\ufffd", value)
                 notes.change("half of a surrogate pair became U+FFFD")
         else:
-            yield number, list(cells.values())
+            yield [number], list(cells.values())
 
 
 def _field(value: Any, name: str) -> Any:

@@ -13,9 +13,11 @@ import xxhash
 
 from cfl.data.notes import ROUNDED_IDS, Notes
 from cfl.data.options import MAX_NESTING, MAX_ROWS, TOO_MANY_ROWS, Reading
-from cfl.data.readers.chunks import CHUNK_ROWS, Chunk, SourceFile, find
+from cfl.data.readers.chunks import Chunk, SourceFile, find
 from cfl.errors import CflError, require
 from cfl.runtime.files import cached
+
+CHUNK_ROWS = 65_536
 
 
 def read(
