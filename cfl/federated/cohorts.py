@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cfl.data.base import Partition
+from cfl.defences.adapters import Replay
 from cfl.defences.base import Defence
 from cfl.defences.buffers import Buffers
 from cfl.engines.jobs import DeviceJob, LocalStep
@@ -22,6 +23,8 @@ def kept_by(defences: Sequence[Defence], partition: Partition, window: int) -> B
     keepers, devices = [d for d in defences if overrides(d, Defence, "kept_rows")], len(partition.device_ids)
     if not keepers:
         return Buffers.empty(devices)
+    if [type(each) for each in keepers] == [Replay]:  # it checks each choice as it is made
+        return keepers[0].all_kept_rows()
     train = partition.train
     kept = [each.all_kept_rows() for each in keepers]
     rows, holders = np.concatenate([k.rows for k in kept]), np.concatenate([k.holders() for k in kept])
