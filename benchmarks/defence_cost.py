@@ -2,9 +2,10 @@
 
     python -m benchmarks.defence_cost
 
-Each variant runs two windows of the speed benchmark's 2-layer BERT and 100 devices through the real loop, and the
-second is timed. So work between windows, such as EWC's extra cohort, is spread over a window's rounds. Every device
-is in every cohort, Poisson ones too. Variants take turns, and each keeps its quickest repeat.
+Each variant runs two windows of the speed benchmark's 2-layer BERT and 100 devices through the real loop. A round's
+time is the whole cohort's training in the last round, plus the mean of all else over window 2's rounds. So work between
+windows, such as EWC's extra cohort, is spread over a window. To save time, earlier rounds train two devices.
+Every device is in every cohort, Poisson ones too. Variants take turns, and each keeps its quickest repeat.
 """
 
 import argparse
@@ -58,11 +59,12 @@ def seconds(workload, keys, rounds):
     engine, _ = select_engine("fast", task, workload.data, training)
     train, spent, ends = engine.train, [], []
 
-    def timed(*arguments):
+    def timed(jobs, penalties):
         started = time.perf_counter()
-        update = train(*arguments)
+        update = train(jobs if len(spent) == 2 * rounds - 1 else jobs[:2], penalties)
         spent.append(time.perf_counter() - started)
-        return update
+        arrays = {name: value for name, value in vars(update).items() if isinstance(value, np.ndarray)}
+        return replace(update, **{name: np.resize(value, len(jobs)) for name, value in arrays.items()})
 
     def notify(hook, *_):
         ends.extend([time.perf_counter()] * (hook == "on_window_end"))
@@ -70,14 +72,14 @@ def seconds(workload, keys, rounds):
     engine.train = timed
     never_saves = SimpleNamespace(**dict.fromkeys(("start", "after_round", "count_time"), lambda: None))
     Simulation(config.federated, 0, engine, parts, Ranks(config.fabric)).run(notify, never_saves)
-    whole = ends[1] - ends[0]
-    return whole / rounds, (whole - sum(spent[rounds:])) / rounds
+    outside = (ends[1] - ends[0] - sum(spent[rounds:])) / rounds
+    return spent[-1] + outside, outside
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5, help="in a window")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--devices", type=int, default=100)
     parser.add_argument("--only", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     args = parser.parse_args()

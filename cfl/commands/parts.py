@@ -42,8 +42,6 @@ def build_parts(config: FitConfig) -> Parts:
 
 def needs_reference(parts: Parts) -> str | None:
     """Why these parts rule out the fast engine, if they do."""
-    if parts.aggregator.clip_norm:
-        return "deltas are clipped"
     owners = [getattr(d, "regularizer", d) for d in parts.defences if overrides(d, Defence, "penalty")]
     return f"the penalty of {type(owners[0]).__name__} is a function, not a declared one" if owners else None
 
