@@ -32,6 +32,8 @@ from .runs.run import Run as Run
 from .runs.run import load_run as load_run
 from .runtime.weights import Weights as Weights
 from .tasks.base import Task as Task
+from .tasks.causal_lm import CausalLM as CausalLM
+from .tasks.classifier import Classifier as Classifier
 from .tasks.masked_lm import MaskedLM as MaskedLM
 
 __version__: str

@@ -4,25 +4,39 @@ from __future__ import annotations
 
 import re
 
-_NORM = re.compile(r"(LayerNorm|layer_norm)\.")
-_BLOCK = re.compile(r"\.layer\.(\d+)\.(attention\.)?")
-_HEAD = re.compile(r"^net\.(cls|lm_head|vocab_transform|vocab_projector)\.")
+_ADAPTER = re.compile(r"\.(base_layer|lora_[AB]\.\w+)(?=\.)")
+_NORM = re.compile(r"(LayerNorm|layer_norm)\.|^net\.\w+\.(.+\.)?(\w*[nN]orm(_?\d)?|ln(_\w+|\d)?)\.\w+$")
+_BLOCK = re.compile(r"(?:\.layer|^net\..+\.(?:layers|h|blocks?|albert_layer_groups))\.(\d+)\.(.+\..+)")
+_ATTENTION = re.compile(r"att(entio)?n")
+_EMBEDDINGS = re.compile(
+    r"\.embeddings\.|^net\..+\.(wte|wpe|embed_\w+|\w+_embeddings?|embeddings_project|embedding_hidden_mapping_in)\."
+)
+_HEAD = re.compile(
+    r"^net\.((cls|lm_head|vocab_transform|vocab_projector|predictions|lm_predictions|generator_predictions"
+    r"|generator_lm_head|embed_out|pre_classifier|classifier|score|(\w+\.)?pooler)\.\D|head\.dense\.|decoder\.\w+$)"
+)
 
 
 def group_of(parameter: str) -> str:
-    """`embeddings`, `block N attention`, `block N feed-forward`, `norms` or `head` for BERT and its kin.
+    """`embeddings`, `block N attention`, `block N feed-forward`, `norms` or `head` for a Hugging Face transformer.
 
-    Blocks count from 1. The output matrix is tied to the word embeddings, and counts with them.
-    In any other model, a parameter's group is the layer that holds it.
+    Blocks count from 1, and ALBERT's shared one is block 1. An output matrix that is tied to the word
+    embeddings counts with them, and an adapter with the layer that it adapts. In any other model, a
+    parameter's group is the layer that holds it.
     """
+    parameter = _ADAPTER.sub("", parameter)
+    layer, _, name = parameter.rpartition(".")
+    if name.startswith("running_"):
+        return f"{layer} statistics"
     if parameter.startswith("net."):
         if _NORM.search(parameter):
             return "norms"
         if block := _BLOCK.search(parameter):
-            return f"block {int(block[1]) + 1} {'attention' if block[2] else 'feed-forward'}"
-        if ".embeddings." in parameter:
+            return (
+                f"block {int(block[1]) + 1} {'attention' if _ATTENTION.search(block[2]) else 'feed-forward'}"
+            )
+        if _EMBEDDINGS.search(parameter):
             return "embeddings"
         if _HEAD.match(parameter):
             return "head"
-    layer, _, name = parameter.rpartition(".")
-    return f"{layer} statistics" if name.startswith("running_") else layer or name
+    return layer or name

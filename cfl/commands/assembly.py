@@ -21,7 +21,7 @@ from cfl.errors import require
 from cfl.federated.loop import Simulation
 from cfl.federated.results import summarize, write_results
 from cfl.federated.saving import Saver
-from cfl.federated.warmup import warm_up
+from cfl.federated.warmup import Warmup, WarmupCheckpoint
 from cfl.runs.folder import RunFolder
 from cfl.runtime.ranks import Ranks
 from cfl.runtime.signals import StopRequest
@@ -33,8 +33,15 @@ class Assembly:
     def __init__(self, config: FitConfig, data: FederatedData, ranks: Ranks, folder: RunFolder) -> None:
         self.config, self.ranks, self.folder = config, ranks, folder
         settings, parts, (dtype, autocast) = config.federated, build_parts(config), ranks.precision()
-        task = build_task(config, data, ranks.device, dtype)
+        begun = (folder.record().get("model") or {}) if folder.has_results else {}
+        task = build_task(config, data, ranks.device, dtype, begun.get("revision"))
         ranks.broadcast_module(task)
+        model = task.describe()
+        require(
+            folder.finished or not begun or begun.get("base_checksum") == model.get("base_checksum"),
+            f"The weights of --model.name {model.get('name')} have changed since the run in {folder.path} began. "
+            "Put the old ones back to continue that run, or choose another --out_dir.",
+        )
         partition = data.partition
         require(partition.train, "No window has training rows. Check --data.start and --data.window_length.")
         require(partition.test, "No window has test rows. Check --data.start and --data.test_length.")
@@ -55,7 +62,7 @@ class Assembly:
         self.simulation.state.callbacks = self.callbacks = self._callbacks()
         if ranks.is_rank_zero:
             facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
-            folder.begin("fit", config, data.fingerprint, task=task.kind, **facts)
+            folder.begin("fit", config, data.fingerprint, task=task.kind, model=model, **facts)
 
     def complete(self, stop: StopRequest) -> None:
         """Warm up or continue, train, and write the results."""
@@ -65,9 +72,7 @@ class Assembly:
         tell, error = partial(notify, self.callbacks, run), None
         saver = Saver(state, folder.path, ranks, stop, config.checkpoint.every_seconds)
         try:
-            if not saver.restore():
-                warmed = warm_up(task, data, config.warmup, config.warmup_seed, ranks.is_rank_zero)
-                simulation.weights.load(ranks.broadcast(warmed))
+            self._warm_up_or_restore(saver, stop)
             simulation.run(tell, saver)
             run.summary = summarize(simulation)
             if ranks.is_rank_zero:
@@ -80,6 +85,17 @@ class Assembly:
             raise
         finally:
             tell("teardown", error)
+
+    def _warm_up_or_restore(self, saver: Saver, stop: StopRequest) -> None:
+        config, ranks, folder, engine = self.config, self.ranks, self.folder, self.simulation.engine
+        warmup = Warmup(engine.task, engine.data, config.warmup, config.warmup_seed, ranks)
+        path = folder.path / "checkpoints" / "warmup" / "state.safetensors"
+        identity = ranks.broadcast(folder.record().get("identity"))
+        checkpoint = WarmupCheckpoint(path, identity, stop, config.checkpoint.every_seconds)
+        if warmup.moves_frozen_tensors:
+            warmup.run(checkpoint)
+        if not saver.restore() and not warmup.moves_frozen_tensors:
+            warmup.run(checkpoint)
 
     def _callbacks(self) -> list[Callback]:
         config = self.config

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
-from cfl.data import sampling, vocabulary, windows
+from cfl.data import labels, sampling, vocabulary, windows
 from cfl.data.base import RowIndex, ranges
 from cfl.data.corpus import PARTS, Corpus, fingerprints
 from cfl.data.notes import Notes
@@ -23,6 +25,8 @@ from cfl.runtime import rng
 VOCABULARY_ROWS, VOCABULARY_BYTES = 200_000, 20_000_000
 """A vocabulary is learned from at most this much of the warm-up text."""
 WRITE_ROWS = 16_384
+LOW_IDS = 128
+"""A cut leaves a padding id below this as it is, since RoBERTa counts its positions from it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Recipe:
     learned_pieces: int | None
     max_tokens: int
     cut_vocabulary: bool
+    kind: str | None
+    """causal_lm or classifier; None for masked text."""
 
 
 def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary | None) -> None:
@@ -48,10 +54,17 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
             "No text comes before window 1, so there is no warm-up. To have one, move --data.start later."
         )
 
+    frame, task = None, dict[str, Any]({"kind": recipe.kind} if recipe.kind else {})
+    if recipe.kind == "classifier":
+        frame, (task["label_names"], classes) = pieces.frame(), labels.numbered(rows)
+        used, examples = _with_labels(used, examples, task["label_names"], classes, notes)
+    most = recipe.max_tokens - (2 if frame is None else sum(map(len, frame)))
+    require(most > 0, f"--data.max_tokens {recipe.max_tokens} leaves no room for text. Raise it.")
+
     texts = rows.table["text"]
     if len(used) < len(texts):
         texts = texts.filter(np.isin(np.arange(len(texts)), used, kind="table"))
-    inner, lengths = tokenize(texts, pieces.backend, recipe.max_tokens - 2)
+    inner, lengths = tokenize(texts, pieces.encoder(), most)
     del texts
     notes.drop("the tokeniser finds nothing in the text", (lengths == 0).sum())
     examples = sampling.arrange(examples[lengths > 0], count, recipe.sampling, notes)
@@ -59,13 +72,14 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
     if "time" not in rows.table.column_names or "split" in rows.table.column_names:
         flags = "--data.window_column, --data.split_column or --data.start"
     sampling.check_windows(examples, count, windows.span(placement.windows), flags, notes)
-    too_long = (lengths[examples.row] > recipe.max_tokens - 2).sum()
+    too_long = (lengths[examples.row] > most).sum()
     notes.change(f"cut to {recipe.max_tokens} tokens (the model's limit, or --data.max_tokens)", too_long)
 
     kept_ids = _kept_ids(inner, pieces, recipe.cut_vocabulary, notes)
-    table = _write_tokens(
-        folder, inner, np.minimum(lengths, recipe.max_tokens - 2), examples, pieces, kept_ids
-    )
+    table = _write_tokens(folder, inner, np.minimum(lengths, most), examples, pieces, kept_ids)
+    if frame is not None:
+        table["frame"] = [np.searchsorted(kept_ids, side).tolist() for side in frame]
+        np.save(folder / "labels.npy", classes[used[examples.row]])
     table["test_key"] = rng.key(recipe.sampling.seed, "test masks")
     np.save(folder / "source_rows.npy", used[examples.row])
     _write_partition(folder, examples, rows.device_ids, count)
@@ -78,6 +92,7 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
         "tokenizer_size": pieces.backend.get_vocab_size(),
         "tokenizer_fingerprint": pieces.fingerprint,
         "notes": asdict(notes),
+        **task,
     }
     facts |= fingerprints(Corpus(folder, facts))
     (folder / "corpus.json").write_text(json.dumps(facts))
@@ -104,6 +119,16 @@ def _draw_population(
     )
 
 
+def _with_labels(
+    used: np.ndarray, examples: sampling.Examples, names: list[str], classes: np.ndarray, notes: Notes
+) -> tuple[np.ndarray, sampling.Examples]:
+    """The rows that have a label. It joins their identity, so that one text under two labels has a fixed order."""
+    keep = labels.labelled(classes[used], examples.part, notes)
+    used, examples, keys = used[keep], examples[keep], np.array([rng.key(name) for name in names], np.uint64)
+    identity = rng.mix(examples.identity, keys[classes[used]])
+    return used, replace(examples, row=np.arange(len(used), dtype=np.int32), identity=identity)
+
+
 def _learn(rows: SourceRows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
     require(
         len(warmup) > 0,
@@ -118,7 +143,7 @@ def _learn(rows: SourceRows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
 
 
 def _kept_ids(inner: np.ndarray, pieces: Vocabulary, cut: bool, notes: Notes) -> np.ndarray:
-    """The ids that the table may hold: all, or those in use, the special ones, and those up to the pad id."""
+    """The ids that the table may hold: all, or those in use, the special ones, and those up to a low pad id."""
     size = pieces.backend.get_vocab_size()
     uses = np.zeros(size, np.int64)
     for start in range(0, len(inner), 1 << 22):
@@ -131,7 +156,9 @@ def _kept_ids(inner: np.ndarray, pieces: Vocabulary, cut: bool, notes: Notes) ->
     if not cut:
         return np.arange(size)
     keep = uses > 0
-    keep[pieces.special_ids] = keep[: (pieces.roles["pad"] or 0) + 1] = True
+    pad = pieces.roles["pad"] or 0
+    keep[[*pieces.special_ids, *itertools.chain(*pieces.frame()), pad]] = True
+    keep[: pad if pad < LOW_IDS else 0] = True
     notes.say(
         f"Cut the vocabulary from {size:,} to {keep.sum():,} pieces. "
         "Losses are comparable only between runs with the same cut."
@@ -146,11 +173,11 @@ def _write_tokens(
     examples: sampling.Examples,
     pieces: Vocabulary,
     kept_ids: np.ndarray,
-) -> dict[str, int]:
+) -> dict[str, Any]:
     """Save the arrays of the `TokenTable`, and return its numbers."""
     new_id = np.zeros(pieces.backend.get_vocab_size(), np.int32)
     new_id[kept_ids] = np.arange(len(kept_ids))
-    role = {name: int(new_id[index]) for name, index in pieces.roles.items() if index is not None}
+    role = {name: int(new_id[index or 0]) for name, index in pieces.roles.items()}
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
     offsets = np.concatenate([[0], np.cumsum(lengths[examples.row] + 2, dtype=np.int64)])
     with (folder / "tokens.npy").open("wb") as file:

@@ -1,4 +1,4 @@
-"""The small BERTs that `scratch:SIZE` builds."""
+"""The shapes of the BERTs and GPT-2s that `scratch:SIZE` builds."""
 
 from __future__ import annotations
 

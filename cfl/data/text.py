@@ -27,6 +27,8 @@ from cfl.runtime.files import cached
 
 log = logging.getLogger(__name__)
 
+UNMASKED = ("causal_lm", "classifier")
+
 
 def store_table(table: Any) -> str:
     """Save a pandas or Arrow table or a `datasets.Dataset` in the cache by content, and return its path."""
@@ -76,6 +78,8 @@ class TextData(TokenBatches, FederatedData):
     vocab_size: int
     kept_ids: np.ndarray | None
     """With `cut_vocabulary`, the tokeniser's id for each id in `table`."""
+    label_names: list[str]
+    """For a classifier, the label that each class in `table.labels` stands for."""
 
     def __init__(
         self,
@@ -116,11 +120,13 @@ class TextData(TokenBatches, FederatedData):
             not isinstance(source, str) or source.strip(), "--data.source is empty. Give a file or synthetic."
         )
         columns = (device_column, time_column, text_column, window_column, split_column)
-        forms = (time_format, day_first, timezone, separator, quoting, encoding, skip_bad_rows)
-        self.reading = Reading(*columns, *forms, label_column=label_column, group_column=group_column)
+        reading = Reading(
+            *columns, time_format, day_first, timezone, separator, quoting, encoding, skip_bad_rows
+        )
+        self.reading = replace(reading, label_column=label_column, group_column=group_column)
         if self.is_synthetic:
             require(
-                Reading(*columns).columns == Reading().columns
+                reading.columns == Reading().columns
                 and {label_column, group_column} <= {None, *stream.LABEL_COLUMNS},
                 "The synthetic stream has no columns to choose, but for intent or domain as the label or the "
                 "group. Name your file with --data.source.",
@@ -148,18 +154,20 @@ class TextData(TokenBatches, FederatedData):
         """Read, tokenise and index the rows, or find them in the cache."""
         from cfl.data import building, corpus, loading, rows
 
-        found = Notes()
+        found, self.kind = Notes(), getattr(model, "kind", None)
+        reading = self._reading_for_task(found)
         if self.is_synthetic:
-            source = loading.from_stream(self.synthetic, self.sampling.seed, self.windowing, self.reading)
+            source = loading.from_stream(self.synthetic, self.sampling.seed, self.windowing, reading)
         else:
             name = self.source if isinstance(self.source, str) else store_table(self.source)
-            source = loading.from_files(name, self.reading, found)
+            source = loading.from_files(name, reading, found)
         for stale in ("tokenizer", "_source"):
             vars(self).pop(stale, None)
-        pretrained, learned_pieces = self._choose_tokenizer(getattr(model, "tokenizer_name", None))
+        pretrained, learned_pieces = self._choose_tokenizer(model, found)
         self._max_tokens = min(self._longest, self.max_tokens or self._longest)
+        kind = self.kind if self.kind in UNMASKED else None
         recipe = building.Recipe(
-            self.windowing, self.sampling, learned_pieces, self._max_tokens, self.cut_vocabulary
+            self.windowing, self.sampling, learned_pieces, self._max_tokens, self.cut_vocabulary, kind
         )
 
         def build(folder: Path) -> None:
@@ -171,24 +179,58 @@ class TextData(TokenBatches, FederatedData):
         self._source_rows = self._corpus.array("source_rows")
         self.kept_ids = np.array(self._corpus.array("kept_ids")) if self.cut_vocabulary else None
         self.fingerprint, self.vocab_size = self._corpus.facts["fingerprint"], self.table.vocab_size
+        self.label_names = self._corpus.facts.get("label_names", [])
         notes = Notes(**self._corpus.facts["notes"])
         self.notes = replace(notes, warnings=found.warnings + notes.warnings)
         for level, line in [(logging.INFO, self.headline()), *self.notes.lines()]:
             log.log(level, line)
 
-    def _choose_tokenizer(self, model_name: str | None) -> tuple[Any, int | None]:
-        """A pretrained `Vocabulary`, or else the number of pieces to learn."""
-        from cfl.data import vocabulary
+    def _reading_for_task(self, found: Notes) -> Reading:
+        """A classifier needs labels, and a language model has no use for them."""
+        column = self.reading.label_column
+        if self.kind == "classifier" and column is None:
+            require(
+                self.is_synthetic,
+                "A classifier needs labels. Name the column that holds them with --data.label_column.",
+            )
+            return replace(self.reading, label_column="intent")
+        if self.kind != "classifier" and column is not None:
+            found.warn(
+                f"--data.label_column {column} is not used, since the model is not a classifier. Add --model "
+                "Classifier to learn the labels, or give it as --data.group_column to split forgetting by them."
+            )
+        if self.kind in UNMASKED and self.test_masks > 1:
+            found.warn("--data.test_masks changes nothing, since only a masked LM has masks. Leave it at 1.")
+        return self.reading
 
+    def _choose_tokenizer(self, model: Any, found: Notes) -> tuple[Any, int | None]:
+        """A pretrained `Vocabulary`, or else the number of pieces to learn."""
+        from cfl.data import pretrained, vocabulary
+
+        model_name, revision = getattr(model, "tokenizer_name", None), getattr(model, "revision", None)
         name = self.tokenizer_name or model_name or "scratch:tiny"
         if size := scratch_size(name):
-            self._longest = vocabulary.longest_input(model_name or name)
+            self._longest = pretrained.longest_input(model_name or name, revision)
             return None, size.vocab_size
-        self.tokenizer = vocabulary.load_pretrained(
-            name, "--data.tokenizer" if self.tokenizer_name else "--model.name"
+        flag = "--data.tokenizer" if self.tokenizer_name else "--model.name"
+        self.tokenizer = vocabulary.load_pretrained(name, flag, revision if name == model_name else None)
+        if self.kind not in UNMASKED and self.tokenizer.mask_token is None:
+            require(
+                model_name is None or scratch_size(model_name),
+                f"The tokeniser of {flag} {name} has no mask piece, so it is not for a masked LM. For a next-word "
+                "model, add --model CausalLM. Otherwise choose a model such as google-bert/bert-base-uncased.",
+            )
+            self.tokenizer.add_special_tokens({"mask_token": "<mask>"})
+            found.warn(f"The tokeniser of {flag} {name} has no mask piece, so <mask> was added to it.")
+        pieces = vocabulary.Vocabulary.of(self.tokenizer, causal=self.kind == "causal_lm")
+        require(
+            self.kind == "classifier" or pieces.roles["sep"] is not None,
+            f"The tokeniser of {flag} {name} has no piece that ends a text. Set its eos_token, and save it again.",
         )
-        self._longest = min(vocabulary.longest_input(model_name or name), self.tokenizer.model_max_length)
-        return vocabulary.Vocabulary.of(self.tokenizer), None
+        self._longest = min(
+            pretrained.longest_input(model_name or name, revision), self.tokenizer.model_max_length
+        )
+        return pieces, None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -252,6 +294,7 @@ class TextData(TokenBatches, FederatedData):
             "timezone": self.windowing.timezone,
             "max_tokens": self._max_tokens,
             "vocab_size": self.vocab_size,
+            **({"labels": len(self.label_names)} if self.label_names else {}),
             "vocabulary_cut": self.cut_vocabulary,
             "tokenizer_fingerprint": facts["tokenizer_fingerprint"],
             "test_fingerprint": facts["test_fingerprint"],

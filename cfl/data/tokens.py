@@ -1,10 +1,11 @@
-"""Tokenised examples, and their masks for the masked-LM loss.
+"""Tokenised examples, and what each task makes of them: masked, shifted by one, or with a label.
 
 A mask is a pure function of a key and the example's identity, so it does not depend on the batch.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,14 +22,14 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class PackedText:
-    """Examples end to end, with no padding. `labels` is `IGNORE` except at masked positions."""
+    """Examples end to end, with no padding. `labels` is `IGNORE` except at the scored positions."""
 
     input_ids: np.ndarray
     labels: np.ndarray
     lengths: np.ndarray
 
     def targets(self) -> np.ndarray:
-        """Masked positions in each example."""
+        """Scored positions in each example."""
         return np.add.reduceat(
             (self.labels != IGNORE).astype(np.int64), np.cumsum(self.lengths) - self.lengths
         )
@@ -59,6 +60,10 @@ class TokenTable:
     """The pieces that may stand in for a masked one: all but the special ones."""
     test_key: int
     mask_probability: float = 0.15
+    labels: np.ndarray | None = None
+    """For a classifier: each row's class."""
+    frame: Sequence[Sequence[int]] | None = None
+    """For a classifier: what the tokeniser puts before and after a text. None is the start and the end piece."""
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets[rows + 1] - self.offsets[rows]
@@ -92,17 +97,56 @@ class TokenTable:
         labels[chosen] = original[chosen]
         return PackedText(input_ids, labels, lengths)
 
+    def shifted(self, rows: np.ndarray) -> PackedText:
+        """Each row without its end piece, where every position's label is the piece that follows it."""
+        lengths = self.lengths(rows) - 1
+        places = ranges(self.offsets[rows], lengths)
+        return PackedText(
+            self.tokens[places].astype(np.int64), self.tokens[places + 1].astype(np.int64), lengths
+        )
+
+    def labelled(self, rows: np.ndarray, last_before: int | None = None) -> PackedText:
+        """Each row as its tokeniser would give it, with its class at the first position.
+
+        With `last_before`, a padding id, the class stands at the last position that holds another piece.
+        """
+        assert self.labels is not None
+        firsts, lengths = self.offsets[rows], self.lengths(rows)
+        if self.frame is None:
+            input_ids = self.tokens[ranges(firsts, lengths)].astype(np.int64)
+        else:
+            (before, after), inner = self.frame, lengths - 2
+            lengths = len(before) + inner + len(after)
+            begins, input_ids = np.cumsum(lengths) - lengths + len(before), np.empty(lengths.sum(), np.int64)
+            input_ids[begins[:, None] - len(before) + np.arange(len(before))] = before
+            input_ids[ranges(begins, inner)] = self.tokens[ranges(firsts + 1, inner)]
+            input_ids[(begins + inner)[:, None] + np.arange(len(after))] = after
+        places = np.cumsum(lengths) - lengths
+        if last_before is not None:
+            positions = ranges(np.zeros_like(lengths), lengths)
+            places += np.maximum.reduceat(positions * (input_ids != last_before), places)
+        labels = np.full_like(input_ids, IGNORE)
+        labels[places] = self.labels[rows]
+        return PackedText(input_ids, labels, lengths)
+
 
 class TokenBatches:
     """The batch methods of `FederatedData`, for data held in a `TokenTable`."""
 
     table: TokenTable
+    kind: str | None = None
+    """The `kind` of the task that the table was prepared for. A task of no kind gets masked text."""
 
     def batch(self, rows: np.ndarray, key: int | None) -> dict[str, Tensor]:
-        return self.table.packed(rows, key).padded(self.table.pad_id)
+        return self._packed(rows, key).padded(self.table.pad_id)
 
     def targets(self, rows: np.ndarray, key: int | None) -> np.ndarray:
-        return self.table.packed(rows, key).targets()
+        return self._packed(rows, key).targets()
 
     def work(self, rows: np.ndarray) -> int:
         return int(self.table.lengths(rows).sum())
+
+    def _packed(self, rows: np.ndarray, key: int | None) -> PackedText:
+        if self.kind == "causal_lm":
+            return self.table.shifted(rows)
+        return self.table.labelled(rows) if self.kind == "classifier" else self.table.packed(rows, key)

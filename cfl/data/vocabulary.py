@@ -11,35 +11,59 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from cfl.data.sizes import scratch_size
+from cfl.data.pretrained import advice
 from cfl.errors import CflError, require
 from cfl.runtime.files import fingerprint
 
 SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 ASCII = string.ascii_lowercase + string.digits + string.punctuation
-FALLBACK_LENGTH = 512
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     backend: Tokenizer
     roles: dict[str, int | None]
-    """The ids of the pieces named in `SPECIALS`."""
+    """The ids of the pieces that play the parts named in `SPECIALS`: `cls` starts a row, and `sep` ends it."""
     special_ids: list[int]
+    control_ids: frozenset[int]
+    """The special pieces that have a part to play. The others, such as `<url>`, stand for something in a text."""
 
     @property
     def fingerprint(self) -> str:
         return fingerprint([json.loads(self.backend.to_str()), self.roles, self.special_ids])
 
     @classmethod
-    def of(cls, tokenizer: Any) -> Vocabulary:
-        """From a Hugging Face fast tokeniser."""
+    def of(cls, tokenizer: Any, causal: bool = False) -> Vocabulary:
+        """From a Hugging Face fast tokeniser. Where it lacks a start, end or padding piece, another stands in."""
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_padding()
         backend.no_truncation()
         added = [index for index, piece in backend.get_added_tokens_decoder().items() if piece.special]
-        roles = {role: getattr(tokenizer, f"{role}_token_id") for role in SPECIALS}
-        return cls(backend, roles, sorted({*tokenizer.all_special_ids, *added}))
+        own = {role: getattr(tokenizer, f"{role}_token_id") for role in (*SPECIALS, "bos", "eos")}
+
+        def first(*roles: str) -> int | None:
+            return next((own[role] for role in roles if own[role] is not None), None)
+
+        roles = {role: own[role] for role in SPECIALS} | {
+            "cls": first("bos", "eos", "cls", "sep") if causal else first("cls", "bos", "eos", "sep"),
+            "sep": first("eos", "sep") if causal else first("sep", "eos"),
+            "pad": first("pad", "eos", "sep", "unk", "bos"),
+        }
+        controls = frozenset(index for index in own.values() if index is not None)
+        return cls(backend, roles, sorted({*tokenizer.all_special_ids, *added}), controls)
+
+    def encoder(self) -> Tokenizer:
+        """For users' text: one in which only the control pieces count as special."""
+        saved = json.loads(self.backend.to_str())
+        for piece in saved["added_tokens"]:
+            piece["special"] &= piece["id"] in self.control_ids
+        return Tokenizer.from_str(json.dumps(saved))
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The pieces that the tokeniser itself puts before and after a text."""
+        encoding = self.backend.encode("a")
+        inner = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
+        return encoding.ids[: min(inner, default=0)], encoding.ids[max(inner, default=-1) + 1 :]
 
 
 def learn(texts: Sequence[str], size: int) -> Vocabulary:
@@ -75,9 +99,9 @@ def learn(texts: Sequence[str], size: int) -> Vocabulary:
     backend = _bert(models.WordPiece(ids, unk_token="[UNK]"))
     backend.add_special_tokens(list(SPECIALS.values()))
     backend.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
-    return Vocabulary(
-        backend, {role: ids[piece] for role, piece in SPECIALS.items()}, list(range(len(SPECIALS)))
-    )
+    specials = range(len(SPECIALS))
+    roles: dict[str, int | None] = {role: ids[piece] for role, piece in SPECIALS.items()}
+    return Vocabulary(backend, roles, list(specials), frozenset(specials))
 
 
 def _bert(model: models.WordPiece) -> Tokenizer:
@@ -95,44 +119,16 @@ def wrap_learned(saved: str, max_tokens: int) -> Any:
     return BertTokenizer(vocab=json.loads(saved)["model"]["vocab"], model_max_length=max_tokens)
 
 
-def load_pretrained(name: str, flag: str) -> Any:
+def load_pretrained(name: str, flag: str, revision: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
-    remedy = "Give a hub name, a folder written by save_pretrained, or a size such as scratch:tiny."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     except (OSError, ValueError, TypeError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise CflError(f"Cannot load a tokeniser for {flag} {name}: {cause} {remedy}") from error
+        raise CflError(f"Cannot load a tokeniser for {flag} {name}: {cause} {advice(revision)}") from error
     require(
         hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) > len(tokenizer.all_special_ids),
         f"{flag} {name} has no fast tokeniser. Save one beside the model, or name one with --data.tokenizer.",
     )
-    absent = [
-        role for role in ("cls", "sep", "mask", "pad") if getattr(tokenizer, f"{role}_token_id") is None
-    ]
-    require(
-        not absent,
-        f"The tokeniser of {flag} {name} has no {' or '.join(absent)} piece, so it is not for a masked LM. "
-        "Choose a model such as google-bert/bert-base-uncased.",
-    )
     return tokenizer
-
-
-def longest_input(model_name: str) -> int:
-    """The most tokens that the model takes, start and end pieces included."""
-    if size := scratch_size(model_name):
-        return size.max_positions
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(model_name)
-    except (OSError, ValueError):  # a folder with a tokeniser only; a bad model name is reported by the model
-        return FALLBACK_LENGTH
-    positions = getattr(config, "max_position_embeddings", None) or FALLBACK_LENGTH
-    counts_from_pad = "roberta" in config.model_type or config.model_type in (
-        "camembert",
-        "mpnet",
-        "longformer",
-    )
-    return positions - (config.pad_token_id + 1 if counts_from_pad else 0)

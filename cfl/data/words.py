@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 def words_at(backend: Tokenizer, ids: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> np.ndarray:
     """The word at each of `places` in `ids`, which holds rows end to end, each with a start and an end piece.
 
-    A word is a run of letters and digits with no space in it. Any other piece is a word of its own, and a
-    start or end piece is "".
+    A word is a run of letters and digits with no space in it. A piece of space goes with what follows,
+    any other piece is a word of its own, and a start or end piece is "".
     """
 
     @cache
@@ -26,20 +26,21 @@ def words_at(backend: Tokenizer, ids: np.ndarray, lengths: np.ndarray, places: n
     edge = np.zeros(len(ids), bool)
     edge[ends - lengths] = edge[ends - 1] = True
     distinct, which = np.unique(ids, return_inverse=True)
-    opens, closes = np.array([_joins(decode, piece) for piece in distinct.tolist()], bool).reshape(-1, 2).T
+    joins = np.array([_joins(decode, piece) for piece in distinct.tolist()], bool).reshape(-1, 3)
+    opens, closes, blank = joins[which].T
     starts = np.ones(len(ids), bool)
-    starts[1:] = ~(opens[which[1:]] & closes[which[:-1]]) | edge[1:] | edge[:-1]
+    starts[1:] = ~(opens[1:] & closes[:-1] | blank[:-1]) | edge[1:] | edge[:-1]
     bounds, word_of = [*np.flatnonzero(starts).tolist(), len(ids)], np.cumsum(starts) - 1
     pieces = ids.tolist()
     words = ["" if edge[a] else decode(*pieces[a:b]).strip() for a, b in itertools.pairwise(bounds)]
     return np.array(words, object)[word_of[places]]
 
 
-def _joins(decode: Callable[..., str], piece: int) -> tuple[bool, bool]:
-    """Whether the piece can go on with a word, and whether one can go on after it."""
+def _joins(decode: Callable[..., str], piece: int) -> tuple[bool, bool, bool]:
+    """Whether the piece can go on with a word, whether one can go on after it, and whether it is all space."""
     text = decode(piece, piece)  # only the second shows the piece as it is in the middle of a text
     text = text[len(decode(piece)) :] or text
-    return _in_word(text[:1]), _in_word(text[-1:])
+    return _in_word(text[:1]), _in_word(text[-1:]), not text.strip()
 
 
 def _in_word(character: str) -> bool:

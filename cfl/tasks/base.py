@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from cfl.data.base import FederatedData
 from cfl.errors import CflError, require
 from cfl.runs.checkpoint import save_tensors
+from cfl.runtime import files
 
 Batch = dict[str, Tensor]
 
@@ -66,7 +69,8 @@ class Task(LightningModule):
             folder / "model.safetensors", {n: t.cpu().contiguous().clone() for n, t in state.items()}
         )
         if hasattr(data, "tokenizer"):
-            data.tokenizer.save_pretrained(folder / "tokenizer")
+            with saving(folder / "tokenizer") as path:
+                data.tokenizer.save_pretrained(path)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         sums, counts = self.loss(batch)
@@ -82,11 +86,27 @@ class Task(LightningModule):
         """For a Trainer. `fit` trains devices with plain SGD."""
         return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=1e-3)
 
-    # What the engines call. A task need not override these.
+    # What a run and its engines call. A task need not override these.
 
     def network(self) -> nn.Module:
         """The module that the user gave, whose names the run's tables use."""
         return self
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> Task:
+        """Move the model to where, and in what precision, it is trained."""
+        return self.to(device, dtype)
+
+    def warmup_parameters(self) -> list[str]:
+        """The names of the parameters that warm-up trains. They need not be those that devices train."""
+        return [name for name, each in self.network().named_parameters() if each.requires_grad]
+
+    def default_rate(self) -> float:
+        """AdamW's peak rate in warm-up."""
+        return 1.5e-3
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the run folder: JSON values."""
+        return {}
 
     def batch_on_device(self, data: FederatedData, rows: np.ndarray, key: int | None) -> Batch:
         like, batch = next(self.parameters()), self.make_batch(data, rows, key)
@@ -114,6 +134,18 @@ class Task(LightningModule):
             if whole and len(sums) == len(counts):
                 return sums, counts.long()
         raise wrong_loss(name)
+
+
+@contextmanager
+def saving(target: Path) -> Iterator[Path]:
+    """`files.atomic` for Hugging Face's writers, two of which report a full disk as errors of their own."""
+    with files.atomic(target) as path:
+        try:
+            yield path
+        except Exception as error:
+            if type(error) in (SafetensorError, Exception):
+                raise OSError(str(error)) from error
+            raise
 
 
 def wrong_loss(name: str) -> CflError:

@@ -2,34 +2,66 @@
 
 from __future__ import annotations
 
+import math
+import os
 from dataclasses import dataclass
+from typing import Literal
 
 from cfl.config.plugins import Slot
 from cfl.data.sizes import scratch_size
-from cfl.errors import require
+from cfl.errors import at_least, require
+
+KINDS = {"MaskedLM": "masked_lm", "CausalLM": "causal_lm", "Classifier": "classifier"}
+"""The tasks around a Hugging Face model, and the `kind` of each."""
 
 MODEL = Slot(
     "model",
     "MaskedLM",
     "lightning.pytorch.LightningModule",
-    {"MaskedLM": "cfl.tasks.masked_lm.MaskedLM", "CNN": "cfl.tasks.cnn.CNN"},
-    {"MaskedLM": "cfl.tasks.settings.MaskedLMOptions"},
+    {name: f"cfl.tasks.{kind}.{name}" for name, kind in KINDS.items()} | {"CNN": "cfl.tasks.cnn.CNN"},
+    dict.fromkeys(KINDS, "cfl.tasks.settings.TransformerOptions"),
     hint=" A hub name or folder goes in --model.name.",
 )
 
 
 @dataclass
-class MaskedLMOptions:
-    """A Hugging Face masked LM.
+class TransformerOptions:
+    """A Hugging Face model.
 
     Args:
         name: A hub name, a folder, or scratch:SIZE (nano, micro, tiny, mini, small or base).
         dropout: Replaces every dropout rate of the model; null keeps its own.
+        revision: Pins a hub model to a branch, tag or commit.
+        lora_rank: The rank of a LoRA adapter, which is trained in place of the model; null trains it whole.
+        lora_alpha: The adapter's product is scaled by this over the rank. Null is twice the rank.
+        lora_targets: Patterns of the linear layers that get an adapter; null is all but the output.
+        freeze: Patterns of parameter names that devices do not train, such as embeddings or lora_A.
+            Warm-up still trains them.
+        base_dtype: bfloat16 holds the frozen linear layers in half the memory.
     """
 
     name: str = "scratch:tiny"
     dropout: float | None = None
+    revision: str | None = None
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: list[str] | str | None = None
+    freeze: list[str] | str | None = None
+    base_dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
-        scratch_size(self.name)
+        self.name = os.fspath(self.name)
+        require(
+            not (scratch_size(self.name) or os.path.isdir(self.name)) or self.revision is None,
+            f"--model.revision pins a hub model, and {self.name} is not one. Leave it unset.",
+        )
         require(0 <= (self.dropout or 0) < 1, f"--model.dropout must be in [0, 1), not {self.dropout}.")
+        at_least(1, "model", self, "lora_rank")
+        require(
+            self.lora_alpha is None or 0 < self.lora_alpha < math.inf,
+            f"--model.lora_alpha must be above 0, not {self.lora_alpha}.",
+        )
+        require(
+            self.base_dtype in ("float32", "bfloat16"),
+            f"--model.base_dtype must be float32 or bfloat16, not {self.base_dtype}.",
+        )

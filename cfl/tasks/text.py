@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cfl.data.base import ranges
-from cfl.data.tokens import IGNORE, PackedText, TokenTable
+from cfl.data.tokens import IGNORE, PackedText, TokenBatches, TokenTable
 from cfl.data.words import words_at
 from cfl.runtime.stateful import overrides
 from cfl.tasks.base import Batch, Measures, Task
@@ -37,8 +37,16 @@ class TextTask(Task):
         table, lengths = data.table, data.table.lengths(rows)
         ids = table.tokens[ranges(table.offsets[rows], lengths)]
         ids = ids if data.kept_ids is None else data.kept_ids[ids]
-        scored = np.flatnonzero(self.packed(table, rows, key).labels != IGNORE)
-        return words_at(data.tokenizer.backend_tokenizer, ids, lengths, scored)
+        return words_at(data.tokenizer.backend_tokenizer, ids, lengths, self._predicted(table, rows, key))
+
+    def _predicted(self, table: TokenTable, rows: np.ndarray, key: int | None) -> np.ndarray:
+        """Where each term's piece stands in the table's rows, laid end to end."""
+        return np.flatnonzero(self.packed(table, rows, key).labels != IGNORE)
+
+    def make_batch(self, data: Any, rows: np.ndarray, key: int | None) -> Batch:
+        if not isinstance(data, TokenBatches) or overrides(data, TokenBatches, "batch"):
+            return data.batch(rows, key)
+        return self.packed(data.table, rows, key).padded(data.table.pad_id)
 
     def logits(self, batch: Batch) -> Tensor:
         return self(batch)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cfl.commands.inspect.replay import Load, buffer_size
+from cfl.commands.inspect.statistics import by_label
 from cfl.commands.keys import FitConfig
 from cfl.data.base import FederatedData
 from cfl.data.notes import listed
@@ -20,6 +21,7 @@ NEARLY_ALL = 0.95
 LITTLE_REPLAY = 0.05
 DOMINANT_WEIGHT = 0.5
 DRIFT_OVER_NOISE = 1.25
+UNTRAINED_LABELS = 0.05
 
 
 def warnings(
@@ -37,14 +39,18 @@ def warnings(
     if len(windows) > 1 and config.federated.schedule != "static" and buffer_size(strategy) != 0:
         yield from _replay(data, buffer_size(strategy), load)
     if config.federated.weighting == "examples":
-        yield from _dominance(load)
+        yield from _dominance(load, config.federated.max_examples_per_device)
     if "drift" in windows and windows.drift.notna().any():
         is_control = isinstance(data, TextData) and data.sampling.shuffle_time
-        if not is_control and not (windows.drift > DRIFT_OVER_NOISE * windows.drift_noise).any():
+        measures = [name for name in ("drift", "label_drift") if name in windows]
+        drifts = any((windows[name] > DRIFT_OVER_NOISE * windows[f"{name}_noise"]).any() for name in measures)
+        if not is_control and not drifts:
             yield (
                 "No window's vocabulary differs from window 1's by clearly more than chance, so there may be "
                 "nothing to forget. Cover more time with --data.window_length or --data.start."
             )
+    if isinstance(data, TextData) and data.label_names:
+        yield from _labels(by_label(data))
     if isinstance(data, TextData):
         examples = min(len(data.partition.warmup), config.warmup.max_examples or SMALL_WARMUP)
         if not config.warmup.epochs or 0 < examples < SMALL_WARMUP:
@@ -71,16 +77,31 @@ def _replay(data: FederatedData, size: int | None, load: Load) -> Iterator[str]:
         )
 
 
-def _dominance(load: Load) -> Iterator[str]:
+def _labels(labels: pd.DataFrame) -> Iterator[str]:
+    totals = labels.groupby("label")[["train", "test"]].sum()
+    untrained = totals.test[totals.train == 0].sum() / totals.test.sum()
+    if untrained > UNTRAINED_LABELS:
+        yield (
+            f"{untrained:.0%} of the test examples have a label that no window trains on, so they cannot be "
+            "learned or forgotten. Check --data.label_column, or merge rare labels."
+        )
+
+
+def _dominance(load: Load, cap: int | None) -> Iterator[str]:
     """The largest device's weight in a cohort that holds it and average others."""
     largest, total, devices = load.examples.max(0), load.examples.sum(0), (load.examples > 0).sum(0)
     others = (total - largest) * (load.chance * devices - 1).clip(0) / np.maximum(devices - 1, 1)
     weight = largest / np.maximum(largest + others, 1)
     if (dominated := np.flatnonzero((weight > DOMINANT_WEIGHT) & (others > 0)) + 1).size:
+        remedy = (
+            "Cap it with --federated.max_examples_per_device."
+            if cap is None
+            else f"The cap of {cap:,} examples is not enough: raise --federated.cohort_size, or set "
+            "--federated.weighting uniform."
+        )
         yield (
             f"One device can hold over half of a round's weight in {_which(dominated)} (up to "
-            f"{weight[dominated - 1].max():.0%}), and instability looks like forgetting. "
-            "Cap it with --federated.max_examples_per_device."
+            f"{weight[dominated - 1].max():.0%}), and instability looks like forgetting. {remedy}"
         )
 
 

@@ -27,6 +27,17 @@ COLUMNS = {
     "drift_noise": ("chance", "{:.3f}"),
     "unseen": ("unseen", "{:.1%}"),
 }
+LABEL_COLUMNS = {
+    "window": COLUMNS["window"],
+    "labels": ("labels", "{:,}"),
+    "new_labels": ("new", "{:,}"),
+    "label_drift": COLUMNS["drift"],
+    "label_drift_noise": COLUMNS["drift_noise"],
+}
+LABEL_LEGEND = (
+    "labels: those that the window trains on. new: those that no earlier window trained on. drift and chance: "
+    "as above, for the labels' frequencies."
+)
 LEGEND = (
     "returning: devices that trained in an earlier window. largest: the largest device's share of the training "
     "examples. replayed: the share of a round's examples that come from buffers."
@@ -51,11 +62,14 @@ class Inspection:
     """`resource` (seconds, memory_bytes or disk_bytes), `part` and `amount`. Empty for a model of your own."""
     notes: list[str]
     warnings: list[str]
+    labels: pd.DataFrame
+    """For a classifier, one row for each `window` and `label`: its `train` and `test` examples."""
 
     def __str__(self) -> str:
         sections = {
             "Notes": _bullets(self.notes),
-            "Windows": self._windows(),
+            "Windows": self._windows(COLUMNS, LEGEND + (DRIFT_LEGEND if "drift" in self.windows else "")),
+            "Labels": self._windows(LABEL_COLUMNS, LABEL_LEGEND) if len(self.labels) else "",
             "Devices": self._devices(),
             "Age mix of the buffers during the last window, in % by window of origin": self._age_mix(),
             "Estimate": self._estimate(),
@@ -67,13 +81,12 @@ class Inspection:
 
     __repr__ = __str__
 
-    def _windows(self) -> str:
+    def _windows(self, columns: dict[str, tuple[str, str]], legend: str) -> str:
         shown = {
             title: ["-" if pd.isna(value) else form.format(value) for value in self.windows[name]]
-            for name, (title, form) in COLUMNS.items()
+            for name, (title, form) in columns.items()
             if name in self.windows and (name != "validation" or self.windows[name].any())
         }
-        legend = LEGEND + (DRIFT_LEGEND if "drift" in self.windows else "")
         return f"{pd.DataFrame(shown).to_string(index=False)}\n{textwrap.fill(legend, WIDTH)}"
 
     def _devices(self) -> str:

@@ -1,18 +1,24 @@
-"""Counts by window and by device, and how far the vocabulary drifts."""
+"""Counts by window and by device, and how far the vocabulary and the labels drift."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from cfl.commands.inspect.replay import Load
 from cfl.data.base import FederatedData, Partition, ranges
+from cfl.data.text import TextData
 from cfl.data.tokens import TokenBatches, TokenTable
 from cfl.runtime import rng
 
 DRIFT_ROWS = 20_000
 """Drift is measured on at most this many training rows of each window."""
 DRIFT_SHUFFLES = 3
+Counter = Callable[[np.ndarray], np.ndarray]
+"""How often each piece or label occurs in some rows."""
 
 
 def by_window(data: FederatedData, load: Load) -> pd.DataFrame:
@@ -35,9 +41,39 @@ def by_window(data: FederatedData, load: Load) -> pd.DataFrame:
     table, rows = data.table, [partition.train.in_window(number) for number in numbers]
     tokens = [int(table.lengths(part).sum()) - 2 * len(part) for part in rows]
     samples = [rng.generator("drift", n).permutation(part)[:DRIFT_ROWS] for n, part in enumerate(rows)]
-    measured = [(np.nan,) * 3] + [drift(table, samples[0], sample) for sample in samples[1:]]
-    drifts, noise, unseen = zip(*measured, strict=True)
-    return frame.assign(tokens=tokens, drift=drifts, drift_noise=noise, unseen=unseen)
+
+    def against_first(count: Counter) -> list[tuple[float, ...]]:
+        measured = [(np.nan,) * 3] + [drift(count, samples[0], sample) for sample in samples[1:]]
+        return list(zip(*measured, strict=True))
+
+    drifts, noise, unseen = against_first(partial(_piece_counts, table))
+    frame = frame.assign(tokens=tokens, drift=drifts, drift_noise=noise, unseen=unseen)
+    if (labels := table.labels) is None:
+        return frame
+    classes = int(labels.max()) + 1
+    drifts, noise, _ = against_first(lambda part: np.bincount(labels[part], minlength=classes))
+    present = np.array([np.bincount(labels[part], minlength=classes) > 0 for part in rows])
+    new = present & (present.cumsum(0) == 1)
+    return frame.assign(
+        labels=present.sum(1), new_labels=new.sum(1), label_drift=drifts, label_drift_noise=noise
+    )
+
+
+def by_label(data: FederatedData) -> pd.DataFrame:
+    """For a classifier: each label's training and test examples in each window that has any."""
+    if not isinstance(data, TextData) or data.table.labels is None:
+        return pd.DataFrame(columns=["window", "label", "train", "test"])
+    names, parts = (
+        np.array(data.label_names, object),
+        {"train": data.partition.train, "test": data.partition.test},
+    )
+    counts = {
+        part: pd.DataFrame(
+            {"window": index.labels()[1], "label": names[data.table.labels[index.rows]]}
+        ).value_counts()
+        for part, index in parts.items()
+    }
+    return pd.DataFrame(counts).fillna(0).astype(int).sort_index().reset_index()
 
 
 def by_device(partition: Partition) -> pd.DataFrame:
@@ -52,16 +88,16 @@ def by_device(partition: Partition) -> pd.DataFrame:
     )
 
 
-def drift(table: TokenTable, first: np.ndarray, later: np.ndarray) -> tuple[float, float, float]:
-    """The divergence between two sets of rows, its value by chance, and the share of `later`'s new tokens.
+def drift(count: Counter, first: np.ndarray, later: np.ndarray) -> tuple[float, float, float]:
+    """The divergence between two sets of rows, its value by chance, and the share of `later`'s new items.
 
     Small samples differ by chance. That level is the divergence once the rows are dealt out again at random.
     """
     if not len(first) or not len(later):
         return np.nan, np.nan, np.nan
-    before, after = _piece_counts(table, first), _piece_counts(table, later)
+    before, after = count(first), count(later)
     pool, generator = np.concatenate([first, later]), rng.generator("drift noise")
-    dealt = (_piece_counts(table, generator.permutation(pool)[: len(first)]) for _ in range(DRIFT_SHUFFLES))
+    dealt = (count(generator.permutation(pool)[: len(first)]) for _ in range(DRIFT_SHUFFLES))
     noise = np.mean([jensen_shannon(counts, before + after - counts) for counts in dealt])
     return jensen_shannon(before, after), float(noise), after[before == 0].sum() / after.sum()
 

@@ -12,6 +12,7 @@ from cfl.commands.inspect import replay
 from cfl.commands.inspect.statistics import gini, jensen_shannon
 from cfl.data.base import RowIndex
 from tests.data.samples import START, as_table
+from tests.tasks import checkpoints
 from tests.toy import SMALL_TEXT_RUN, Mean, ToyData
 
 
@@ -104,6 +105,28 @@ def test_warnings(keys, words):
     assert words in " ".join(stream(**keys).warnings)
 
 
+def test_a_cap_that_is_set_is_not_advised():
+    (warning,) = (line for line in stream(**{"federated.cohort_size": 2}).warnings if "over half" in line)
+    assert "max_examples_per_device" not in warning and "raise --federated.cohort_size" in warning
+
+
+def test_a_classifiers_labels():
+    table = checkpoints.rows().assign(intent=["a"] * 60 + ["a", "b"] * 12 + ["c"] * 6)
+    keys = {"data": {"source": table, "label_column": "intent", **checkpoints.WINDOWS}}
+    seen = cfl.inspect([keys, {"model": {"class_path": "Classifier", "name": "scratch:nano"}}])
+    assert seen.labels.values.tolist() == [[1, "a", 24, 6], [2, "a", 12, 0], [2, "b", 12, 0], [2, "c", 0, 6]]
+    assert seen.windows[["labels", "new_labels"]].values.tolist() == [[1, 1], [2, 1]]
+    assert seen.windows.label_drift[1] == pytest.approx(jensenshannon([1, 0], [1, 1], base=2) ** 2)
+    assert "50% of the test examples have a label that no window trains on" in " ".join(seen.warnings)
+    assert "Labels" in str(seen) and "Labels" not in str(stream())
+
+
+@pytest.mark.parametrize("name", ["next_word", "intents"])
+def test_the_other_tasks_configs_need_no_file(name):
+    seen = cfl.inspect([f"configs/{name}.yaml", {"data.synthetic.devices": 50}])
+    assert len(seen.windows) == 10 and seen.labels.empty == (name == "next_word")
+
+
 def test_it_agrees_with_a_run(tmp_path):
     keys = [SMALL_TEXT_RUN, {"federated.cohort_size": 100, "out_dir": str(tmp_path)}]
     seen, run = cfl.inspect(keys), cfl.fit(keys)
@@ -132,9 +155,11 @@ def test_a_large_population_is_sampled_faithfully():
     draw = np.random.default_rng(0)
     weights = draw.pareto(1.0, 5000)
     device, window = draw.choice(5000, 60_000, p=weights / weights.sum()), draw.integers(1, 4, 60_000)
-    samples = replay._samples(train := RowIndex.build(np.arange(60_000), device, window, 5000, 3))
-    assert sum(len(sample.counts()) for sample, _ in samples) == 1000
-    scaled = sum(scale * sample.counts().sum(0) for sample, scale in samples)
+    samples = replay._samples(
+        train := RowIndex.build(np.arange(60_000), device, window, 5000, 3), np.arange(5000)
+    )
+    assert sum(len(sample.counts()) for sample, *_ in samples) == 1000
+    scaled = sum(scale * sample.counts().sum(0) for sample, _, scale in samples)
     assert scaled == pytest.approx(train.counts().sum(0), rel=0.02)
 
 

@@ -1,0 +1,74 @@
+"""LoRA through peft, as in Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models" (2021)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from cfl.tasks.patterns import matching
+from cfl.tasks.settings import TransformerOptions
+
+
+def is_adapter(parameter: str) -> bool:
+    return ".lora_" in parameter
+
+
+def add_adapter(net: Any, options: TransformerOptions, whole: Sequence[str], task_type: str | None) -> None:
+    """Put LoRA layers into `net`, and leave only them and the layers named in `whole` to be trained."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    assert options.lora_rank is not None
+    spared = {
+        net.get_output_embeddings(),
+        *(part for name in whole for part in net.get_submodule(name).modules()),
+    }
+    linear = {
+        name: layer
+        for name, layer in net.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D) and layer not in spared
+    }
+    noun = "linear layer that can take an adapter"
+    targets = sorted(matching(options.lora_targets or "*", linear, "--model.lora_targets", noun))
+    config = LoraConfig(
+        task_type=task_type,
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha or 2 * options.lora_rank,  # type: ignore[arg-type]
+        target_modules=targets,
+        fan_in_fan_out=isinstance(linear[targets[0]], Conv1D),
+    )
+    inject_adapter_in_model(config, net)
+    for name in whole:
+        net.get_submodule(name).requires_grad_(True)
+
+
+def remove_adapter(net: Any) -> None:
+    """Leave the base as it would be without its LoRA layers."""
+    for name, layer in list(net.named_modules()):
+        if hasattr(layer, "base_layer"):
+            net.set_submodule(name, layer.base_layer)
+    del net.peft_config
+
+
+def save_adapter(net: Any, path: Path, whole: Sequence[str], base: str, revision: str | None) -> None:
+    """Write what `PeftModel.save_pretrained` would: the adapter, and the layers that were trained whole."""
+    tensors = {
+        f"base_model.model.{name.replace('.default.', '.')}": tensor.cpu().contiguous()
+        for name, tensor in net.state_dict().items()
+        if is_adapter(name) or name.startswith(tuple(f"{layer}." for layer in whole))
+    }
+    config = replace(
+        net.peft_config["default"],
+        base_model_name_or_path=base,
+        revision=revision,
+        modules_to_save=list(whole) or None,
+        inference_mode=True,
+    )
+    architecture = {"base_model_class": type(net).__name__, "parent_library": type(net).__module__}
+    config.save_pretrained(str(path), auto_mapping_dict=None if config.task_type else architecture)
+    save_file(tensors, path / "adapter_model.safetensors", {"format": "pt"})

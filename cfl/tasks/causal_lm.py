@@ -1,0 +1,81 @@
+"""A LightningModule around a Hugging Face next-word model."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from torch import Tensor
+
+from cfl.data.base import ranges
+from cfl.data.sizes import ScratchSize
+from cfl.data.tokens import PackedText, TokenTable
+from cfl.errors import require
+from cfl.tasks import traits
+from cfl.tasks.transformer import Transformer, original_id
+
+
+class CausalLM(Transformer):
+    """Cross-entropy in nats, over each of a text's tokens and then end-of-text. `scratch:SIZE` is a GPT-2.
+
+    The first token is predicted from the tokeniser's start piece, or from its end piece if it has none.
+    """
+
+    kind = "causal_lm"
+    has_accuracy = True
+    auto_class = transformers.AutoModelForCausalLM
+    noun = "a causal LM"
+    peft_task = "CAUSAL_LM"
+
+    def packed(self, table: TokenTable, rows: np.ndarray, keys: np.ndarray | int | None) -> PackedText:
+        return table.shifted(rows)
+
+    def expected_terms(self, table: TokenTable, lengths: np.ndarray) -> np.ndarray:
+        return lengths - 1.0
+
+    def _predicted(self, table: TokenTable, rows: np.ndarray, key: int | None) -> np.ndarray:
+        lengths = table.lengths(rows)
+        return ranges(np.cumsum(lengths) - lengths + 1, lengths - 1)
+
+    def _scratch_config(self, size: ScratchSize, data: Any) -> Any:
+        start, end = _ends(data)
+        return transformers.GPT2Config(
+            vocab_size=len(self.tokenizer),
+            n_embd=size.width,
+            n_layer=size.layers,
+            n_head=size.heads,
+            n_positions=size.max_positions,
+            activation_function="gelu",
+            bos_token_id=start,
+            eos_token_id=end,
+        )
+
+    def _check_loaded(self, missing: list[str]) -> None:
+        require(
+            traits.is_causal(self.net),
+            f"--model.name {self.options.name} is not a causal model: it sees the words that it would predict. "
+            "Use --model MaskedLM or --model Classifier, or a next-word model such as distilbert/distilgpt2.",
+        )
+        super()._check_loaded(missing)
+
+    def _fit_to(self, data: Any) -> None:
+        self.ends = _ends(data)
+
+    def _inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Any]:
+        return super()._inputs(ids, mask) | {"use_cache": False}
+
+    def _save_beside(self, path: Path) -> None:
+        """A BERT's tokeniser is told which of its pieces start and end a text."""
+        tokenizer = self.tokenizer
+        if tokenizer.eos_token is None:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.bos_token, tokenizer.eos_token = tokenizer.convert_ids_to_tokens(self.ends)
+        tokenizer.save_pretrained(path)
+
+
+def _ends(data: Any) -> list[int]:
+    """The tokeniser's ids of the pieces that start and end every row."""
+    return [original_id(data, piece) for piece in data.table.tokens[[0, -1]]]

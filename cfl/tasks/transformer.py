@@ -1,0 +1,264 @@
+"""A task's Hugging Face model: how it is built, which parts of it train, how it is run and how it is saved."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from cfl.data.pretrained import quietly
+from cfl.data.sizes import ScratchSize, scratch_size
+from cfl.data.tokens import IGNORE
+from cfl.errors import require
+from cfl.runs.checkpoint import checksum
+from cfl.tasks import adapters, halving, loading, traits
+from cfl.tasks.base import Batch, Task, saving
+from cfl.tasks.cutting import Cut
+from cfl.tasks.patterns import matching
+from cfl.tasks.settings import TransformerOptions
+from cfl.tasks.text import TextTask
+
+log = logging.getLogger(__name__)
+
+
+class Transformer(TextTask):
+    auto_class: ClassVar[Any]
+    noun: ClassVar[str]
+    peft_task: ClassVar[str | None] = None
+    _trained_are_chosen = False
+
+    def __init__(
+        self,
+        name: str = TransformerOptions.name,
+        dropout: float | None = None,
+        revision: str | None = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_targets: list[str] | str | None = None,
+        freeze: list[str] | str | None = None,
+        base_dtype: Literal["float32", "bfloat16"] = "float32",
+    ) -> None:
+        """`TransformerOptions` describes the arguments."""
+        super().__init__()
+        lora = lora_rank, lora_alpha, lora_targets
+        self.options = TransformerOptions(name, dropout, revision, *lora, freeze, base_dtype)
+        self.tokenizer_name, self.revision = self.options.name, revision
+        self.tokenizer: Any = None
+        self.cut: Cut | None = None
+        self.is_pretrained = False
+        """Whether the model's name gives its base, so that an adapter can be saved without it."""
+        self.new_layers: list[str] = []
+        """The layers that are trained whole beside an adapter."""
+        self.warmed: list[str] | None = None
+        """The parameters that warm-up trains, where devices train others."""
+
+    @classmethod
+    def wrap(cls, net: nn.Module, **options: Any) -> Self:
+        """A module around a Hugging Face model that is already built. An adapter is put into `net` itself."""
+        module = cls(**options)
+        module.net = net
+        module._choose_trained(from_scratch=False)
+        return module
+
+    def setup_data(self, data: Any) -> None:
+        """Build the model to fit prepared text data."""
+        name, size = self.options.name, scratch_size(self.options.name)
+        require(hasattr(data, "tokenizer"), f"{type(self).__name__} needs text. For images, add --model CNN.")
+        self.tokenizer, built = data.tokenizer, hasattr(self, "net")
+        if size and not built:
+            config = loading.with_dropout(self._scratch_config(size, data), self.options.dropout)
+            self.net = self.auto_class.from_config(config)
+        elif not built:
+            self._load()
+        rows, needed = len(self.net.get_input_embeddings().weight), self._pieces_needed(data)
+        require(
+            self.cut or needed <= rows,
+            f"The tokeniser has {len(self.tokenizer):,} pieces but {name} has only {rows:,}. "
+            + ("Leave --data.tokenizer unset to use the model's own. " if data.tokenizer_name else "")
+            + loading.RESIZE,
+        )
+        self._fit_to(data)
+        if data.kept_ids is not None and self.cut is None:
+            self.cut = Cut(self.net, torch.tensor(data.kept_ids, dtype=torch.long), name)
+        if not self._trained_are_chosen:
+            self._choose_trained(from_scratch=bool(size) and not built)
+
+    def configure_model(self) -> None:
+        """Under a Trainer, load a pretrained model that `setup_data` has not built."""
+        if not hasattr(self, "net"):
+            require(
+                not scratch_size(self.options.name),
+                f"{self.options.name} takes its vocabulary from the data. Call setup_data(data) before fit().",
+            )
+            self._load()
+            self._choose_trained(from_scratch=False)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits at the scored positions, as [position, class]."""
+        ids, mask, scored = batch["input_ids"], batch["attention_mask"], batch["labels"] != IGNORE
+        if not self.padding_leaks:
+            return self._logits(ids, mask, scored)
+        lengths, owners = mask.sum(1), scored.nonzero()[:, 0]
+        parts = [
+            self._logits(*(each[lengths == length, :length] for each in (ids, mask, scored)))
+            for length in lengths.unique().tolist()
+        ]
+        return torch.cat(parts)[lengths[owners].argsort(stable=True).argsort()]
+
+    @cached_property
+    def padding_leaks(self) -> bool:
+        """If so, only texts of one length are run together."""
+        return traits.padding_leaks(self.net)
+
+    @cached_property
+    def _head_reads_single_positions(self) -> bool:
+        return traits.head_reads_single_positions(self.net)
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> Task:
+        self.to(dtype)
+        if self.options.base_dtype == "bfloat16":
+            require(
+                halving.halvable(self.net),
+                "--model.base_dtype bfloat16 is for frozen linear layers, and the model has none. "
+                "Add --model.lora_rank or --model.freeze, or leave it at float32.",
+            )
+            halving.halve(self.net)
+        return self.to(device)
+
+    def warmup_parameters(self) -> list[str]:
+        return super().warmup_parameters() if self.warmed is None else self.warmed
+
+    def default_rate(self) -> float:
+        """1.5e-3 up to width 128, falling with its square to about 4e-5 for BERT-base. An adapter gets 5e-4 or more."""
+        rate = 1.5e-3 * min(1.0, 128 / self.net.config.get_text_config().hidden_size) ** 2
+        return max(rate, 5e-4) if any(map(adapters.is_adapter, self.warmup_parameters())) else rate
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """For a Trainer. `fit` trains devices with plain SGD."""
+        return torch.optim.AdamW(
+            [each for each in self.parameters() if each.requires_grad], self.default_rate()
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """`base_checksum` covers the parameters that neither warm-up nor devices train, which no checkpoint holds."""
+        warmed = set(self.warmup_parameters())
+        fixed = {n: each for n, each in self.named_parameters() if not each.requires_grad and n not in warmed}
+        return {
+            "name": self.options.name,
+            "revision": self.revision,
+            "architecture": type(self.net).__name__,
+            "parameters": sum(each.numel() for each in self.parameters()),
+            "trained_parameters": sum(each.numel() for each in self.parameters() if each.requires_grad),
+            "base_checksum": checksum(fixed) if fixed else None,
+        }
+
+    def save_model(self, folder: Path, data: Any) -> None:
+        """Save the model or its adapter in `model/`, with the tokeniser, for `from_pretrained` or peft."""
+        target = folder / "model"
+        with quietly(), saving(target) as path:
+            if self.options.lora_rank is None:
+                self._whole().save_pretrained(path)
+            elif self.is_pretrained:
+                adapters.save_adapter(self.net, path, self.new_layers, self.options.name, self.revision)
+            else:
+                self._whole().save_pretrained(path / "base")
+                adapters.save_adapter(self.net, path, self.new_layers, str(target.absolute() / "base"), None)
+            self._save_beside(path)
+
+    # What the three tasks differ in.
+
+    def _scratch_config(self, size: ScratchSize, data: Any) -> Any:
+        return transformers.BertConfig(
+            vocab_size=len(self.tokenizer),
+            hidden_size=size.width,
+            num_hidden_layers=size.layers,
+            num_attention_heads=size.heads,
+            intermediate_size=4 * size.width,
+            max_position_embeddings=size.max_positions,
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
+
+    def _check_loaded(self, missing: list[str]) -> None:
+        """Refuse a checkpoint that is not for this task, or warn of one that lacks parameters."""
+        if not missing:
+            return
+        head = "MLM head" if self.kind == "masked_lm" else "head"
+        lack = f"{self.options.name} has no trained {head}: {len(missing)} tensors, such as {missing[0]}, "
+        lack += "start at random."
+        require(
+            self.options.lora_rank is None,
+            f"{lack} An adapter cannot train them. Set --model.lora_rank null, or choose another --model.name.",
+        )
+        log.warning(
+            f"{lack} Learning them will swamp forgetting. Raise --warmup.epochs, or choose another --model.name."
+        )
+
+    def _pieces_needed(self, data: Any) -> int:
+        """One more than the highest id that the model will meet. A tokeniser may have pieces that no text gives."""
+        return 1 + original_id(data, max(data.table.tokens.max(), data.table.pad_id))
+
+    def _fit_to(self, data: Any) -> None:
+        """Change the model where it depends on the data."""
+
+    def _logits(self, ids: Tensor, mask: Tensor, scored: Tensor) -> Tensor:
+        inputs = self._inputs(ids, mask)
+        if self._head_reads_single_positions:
+            return traits.scored_logits(self.net, inputs, scored)
+        return self.net(**inputs).logits[scored]
+
+    def _inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Any]:
+        return {"input_ids": ids, "attention_mask": mask}
+
+    def _save_beside(self, path: Path) -> None:
+        self.tokenizer.save_pretrained(path)
+
+    # The same for all.
+
+    def _load(self) -> None:
+        found = loading.load(
+            self.auto_class, self.noun, self.options.name, self.revision, self.options.dropout
+        )
+        self.net, self.revision, self.is_pretrained = found.net, found.commit, not found.merged
+        self._check_loaded(found.missing)
+
+    def _choose_trained(self, from_scratch: bool) -> None:
+        options, self._trained_are_chosen = self.options, True
+        if options.lora_rank is not None:
+            adapters.add_adapter(self.net, options, self.new_layers, self.peft_task)
+            if from_scratch:
+                self.warmed = [name for name, _ in self.named_parameters() if not adapters.is_adapter(name)]
+        elif options.lora_alpha is not None or options.lora_targets:
+            log.warning("--model.lora_alpha and --model.lora_targets do nothing without --model.lora_rank.")
+        if options.freeze:
+            self.warmed = self.warmup_parameters()
+            by_name = dict(self.named_parameters(remove_duplicate=False))
+            for name in matching(options.freeze, by_name, "--model.freeze", "parameter"):
+                by_name[name].requires_grad_(False)
+            require(
+                any(each.requires_grad for each in self.parameters()),
+                "--model.freeze leaves devices nothing to train. Narrow its patterns.",
+            )
+
+    def _whole(self) -> Any:
+        """The model as transformers would build it: with no adapter, all its pieces, and one precision."""
+        if self.cut is None and self.options.lora_rank is None and self.options.base_dtype == "float32":
+            return self.net
+        net = copy.deepcopy(self.net).cpu()
+        for layer in net.modules():
+            halving.widen(layer, net.get_input_embeddings().weight.dtype)
+        if self.options.lora_rank is not None:
+            adapters.remove_adapter(net)
+        if self.cut is not None:
+            self.cut.restore(net)
+        return net
+
+
+def original_id(data: Any, piece: Any) -> int:
+    """The tokeniser's id for an id in the data's table."""
+    return int(piece if data.kept_ids is None else data.kept_ids[piece])
