@@ -1,1 +1,1 @@
-"""The loss matrix, FgT and perplexity."""
+"""The loss matrix, and the measures and statistics that follow from held-out losses."""

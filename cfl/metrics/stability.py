@@ -10,24 +10,30 @@ import numpy as np
 
 CHECKPOINT_SPIKE_NATS = 0.1
 ROUND_SPIKE_NATS = 0.5
-DOMINANT_SHARE = 1 / 3
+DOMINANT_SHARE = 1 / 2
 
 
-def instability(losses: np.ndarray, errors: np.ndarray, rounds: Sequence[dict[str, Any]]) -> list[str]:
-    """A warning for each sign found.
+def spike(losses: np.ndarray, errors: np.ndarray, rounds: Sequence[dict[str, Any]]) -> str | None:
+    """The worst spike of the loss, if there is one. It is what marks a run as unstable.
 
     Args:
         losses: The loss matrix, as [checkpoint, window − 1].
         errors: For each window, the standard error of the change in its test loss while it was trained on.
         rounds: The rows of rounds.parquet.
     """
+    return _checkpoint_spike(losses, errors) or _round_spike(rounds)
+
+
+def instability(losses: np.ndarray, errors: np.ndarray, rounds: Sequence[dict[str, Any]]) -> list[str]:
+    """A warning for each sign found. A dominant device is one if it is the rule, or may explain a spike."""
     warnings = []
-    if spike := _checkpoint_spike(losses, errors) or _round_spike(rounds):
+    if found := spike(losses, errors, rounds):
         warnings.append(
-            f"The loss spikes: {spike}. FgT may be measuring instability, not forgetting. Lower "
+            f"The loss spikes: {found}. FgT may be measuring instability, not forgetting. Lower "
             "--federated.client_lr or --federated.server_optimizer.lr, or set --federated.client_clip_norm 1."
         )
-    if dominated := [row for row in rounds if _is_dominated(row)]:
+    dominated = [row for row in rounds if _is_dominated(row)]
+    if len(dominated) > (0 if found else len(rounds) / 2):
         worst = max(dominated, key=lambda row: row["largest_weight"])
         warnings.append(
             f"One device dominates {len(dominated)} of {len(rounds)} rounds, with up to "
@@ -65,6 +71,6 @@ def _round_spike(rounds: Sequence[dict[str, Any]]) -> str | None:
 
 
 def _is_dominated(row: dict[str, Any]) -> bool:
-    """Over a third of the weight. In a small cohort: over three times an equal share, or 80 %."""
+    """Over half of the weight, and over three equal shares, which no device of a cohort of three can have."""
     size = row["cohort_size"]
-    return size > 1 and row["largest_weight"] > min(0.8, max(DOMINANT_SHARE, 3 / size))
+    return size > 1 and row["largest_weight"] > max(DOMINANT_SHARE, 3 / size)

@@ -1,0 +1,38 @@
+"""Which parts of a window's forgetting may be named: layers, words or groups."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+
+from cfl.metrics.sampling import Measured, clustered_mean
+
+
+def named(windows: Sequence[int], parts: Sequence[Measured], forgotten: Collection[int]) -> np.ndarray:
+    """Whether each part is of a forgotten window, and above zero beyond chance among all such parts."""
+    eligible = [window in forgotten and part.error >= 0 for window, part in zip(windows, parts, strict=True)]
+    looked_at = sum(eligible)
+    return np.array([ok and part.above(0, looked_at) for ok, part in zip(eligible, parts, strict=True)], bool)
+
+
+def changes_by_label(items: pd.DataFrame, forgotten: Collection[int], min_devices: int = 1) -> pd.DataFrame:
+    """The mean change of each label in each window, with its error, the largest first.
+
+    Args:
+        items: Rows or terms, with `window`, `label`, `device`, `cluster`, `change` (a sum) and `count`.
+        forgotten: The windows in which a label may be named.
+        min_devices: A label of fewer devices in a window is left out.
+    """
+    keys = ["window", "label"]
+    items = items[items.groupby(keys).device.transform("nunique") >= min_devices]
+    groups = items.groupby(keys)
+    table = groups.agg(count=("count", "sum"), devices=("device", "nunique"))
+    columns, positions = [items[name].to_numpy() for name in ("change", "count", "cluster")], groups.indices
+    parts = [clustered_mean(*(column[positions[key]] for column in columns)) for key in table.index]
+    table = table.reset_index()
+    table["change"] = np.array([part.value for part in parts], float)
+    table["standard_error"] = np.array([part.error for part in parts], float)
+    table["named"] = named(table.window, parts, forgotten)
+    return table.sort_values(["window", "change"], ascending=[True, False], kind="stable", ignore_index=True)
