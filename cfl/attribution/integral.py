@@ -124,7 +124,9 @@ class PathIntegral:
         by_tensor = self.split(gradient, delta)
         capped = False
         if self.rule == "adaptive":
-            limit, allowed = self._limits(start, end, by_tensor)
+            limit, allowed = limits(
+                self.shares, self.tolerance, start.loss, end.loss, by_tensor, gradient.dtype
+            )
             if abs(change - float(by_tensor.sum())) > limit:
                 self._refine(before, delta, start, end, allowed, 1, gradient.zero_())
                 by_tensor = self.split(gradient, delta)
@@ -162,26 +164,6 @@ class PathIntegral:
         self.shares = Shares(**Shares(**state["shares"]).state_dict())
         self.shares.by_tensor = self.shares.by_tensor.cpu()
         self.loss, self._gradient = state["loss"], None
-
-    def _limits(self, start: _Point, end: _Point, by_tensor: Tensor) -> tuple[float, float]:
-        """The residual above which this step is refined, and the one that refinement has to reach.
-
-        A step may always be off by the tolerance times its own change. Over n steps, errors of either sign
-        add up like √n, so it may also be off by about 1/√n of what the whole path may. That spares the many
-        short steps of a long path. If the errors add up after all, that allowance shrinks and then goes.
-        """
-        change, path = end.loss - start.loss, self.shares
-        rounding = _ROUNDING * torch.finfo(end.gradient.dtype).eps * max(abs(start.loss), abs(end.loss))
-        own = max(self.tolerance * _scale(change, by_tensor), rounding)
-        budget = self.tolerance * _scale(path.true_change + change, path.by_tensor + by_tensor)
-        part = 1 / math.sqrt(path.steps + 1)
-        narrow = max(own, part * budget)
-        wide = max(narrow, min(3 * part, 1 / 2) * budget)
-
-        spent = abs(path.residual + change - float(by_tensor.sum()))
-        if spent <= max(abs(path.residual), budget / 4):
-            return wide, wide
-        return narrow if spent <= budget * 3 / 4 else own, wide
 
     def _refine(
         self, before: Tensor, delta: Tensor, a: _Point, b: _Point, allowed: float, depth: int, total: Tensor
@@ -222,6 +204,29 @@ class PathIntegral:
             if shares.by_element is None:
                 shares.by_element = torch.zeros_like(step.delta, dtype=torch.float64)
             shares.by_element = shares.by_element.to(step.delta.device).addcmul_(step.gradient, step.delta)
+
+
+def limits(
+    path: Shares, tolerance: float, start: float, end: float, by_tensor: Tensor, dtype: torch.dtype
+) -> tuple[float, float]:
+    """The residual above which a step from the loss `start` to `end` is refined, and the one to reach.
+
+    A step may always be off by the tolerance times its own change. Over n steps, errors of either sign
+    add up like √n, so it may also be off by about 1/√n of what the whole path may. That spares the many
+    short steps of a long path. If the errors add up after all, that allowance shrinks and then goes.
+    """
+    change = end - start
+    rounding = _ROUNDING * torch.finfo(dtype).eps * max(abs(start), abs(end))
+    own = max(tolerance * _scale(change, by_tensor), rounding)
+    budget = tolerance * _scale(path.true_change + change, path.by_tensor + by_tensor)
+    part = 1 / math.sqrt(path.steps + 1)
+    narrow = max(own, part * budget)
+    wide = max(narrow, min(3 * part, 1 / 2) * budget)
+
+    spent = abs(path.residual + change - float(by_tensor.sum()))
+    if spent <= max(abs(path.residual), budget / 4):
+        return wide, wide
+    return narrow if spent <= budget * 3 / 4 else own, wide
 
 
 def _scale(change: float, by_tensor: Tensor) -> float:

@@ -7,32 +7,47 @@ from typing import Literal
 
 from cfl.errors import at_least
 
+LEAST_PROBE = 256
+AFFORDABLE = 2 * 10**9
+"""A default probe's examples times the model's parameters."""
+
 
 @dataclass
 class AttributionConfig:
-    """Split forgetting by layer and by device.
+    """Split forgetting by layer, by device and by word.
 
     Args:
         enabled: Split each window's change in loss by parameter.
         by_device: Also split it by device. This runs every cohort twice, and needs plain SGD on the server.
         rule: How each round's path is integrated.
-        probe_size: Test examples of each window whose loss is tracked.
+        probe_size: Test examples of each window whose loss is tracked. Null takes all that are affordable:
+            2e9 / the model's parameters, and at least 256.
         tolerance: The adaptive rule refines a round whose relative residual is above this.
+        noise_tolerance: But not while the residual is below this part of the round's sampling error.
         save_steps: Keep each round's delta and path-averaged gradients in steps/: 4 × (1 + windows) bytes for
             each parameter and round.
+        words: Store the change in each word's loss in words.parquet. It needs none of the keys above.
+        word_min_devices: A word is stored for a window only if this many devices' test rows have it.
     """
 
     enabled: bool = False
     by_device: bool = False
     rule: Literal["left", "trapezoid", "adaptive"] = "adaptive"
-    probe_size: int = 256
+    probe_size: int | None = None
     tolerance: float = 0.001
+    noise_tolerance: float = 0.1
     save_steps: bool = False
+    words: bool = True
+    word_min_devices: int = 5
 
     @property
     def active(self) -> bool:
         return self.enabled or self.by_device or self.save_steps
 
+    def probe_rows(self, parameters: int, masks: int = 1) -> int:
+        """The most test examples of one window that are followed."""
+        return self.probe_size or max(LEAST_PROBE, AFFORDABLE // (parameters * masks))
+
     def __post_init__(self) -> None:
-        at_least(1, "attribution", self, "probe_size")
-        at_least(0, "attribution", self, "tolerance")
+        at_least(1, "attribution", self, "probe_size", "word_min_devices")
+        at_least(0, "attribution", self, "tolerance", "noise_tolerance")

@@ -104,6 +104,10 @@ class Assembly:
             from cfl.callbacks.attribution import FederatedAttribution
 
             callbacks.append(FederatedAttribution(config.attribution, self.simulation))
+        if config.attribution.words and self.ranks.is_rank_zero:
+            from cfl.callbacks.words import ForgottenWords
+
+            callbacks.append(ForgottenWords(self.simulation.engine, config.attribution.word_min_devices))
         callbacks += [plugin.build() for plugin in config.callbacks]
         if self.ranks.is_rank_zero and config.wandb.mode != "disabled":
             from cfl.callbacks.wandb_log import WandbLogger

@@ -7,11 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from cfl.data.base import RowIndex
-from cfl.engines.base import Engine
-from cfl.metrics.fgt import ratio
+from cfl.data.base import RowIndex, ranges
+from cfl.engines.base import Engine, Evaluation
+from cfl.metrics.fgt import best_checkpoint, ratio
+from cfl.metrics.held_out import HeldOut
+from cfl.runtime import rng
+from cfl.runtime.progress import progress
 from cfl.runtime.ranks import Ranks
 from cfl.runtime.stateful import Stateful
+
+ROWS_AT_ONCE = 2**14
+"""Progress is shown between pieces of this many rows."""
+
+
+def mask_keys(engine: Engine) -> list[int | None]:
+    """The keys under which a held-out row is scored: the test key, and one for each further masking."""
+    masked = engine.task.kind not in ("causal_lm", "classifier")
+    masks, data = getattr(engine.data, "test_masks", 1) if masked else 1, engine.data
+    return [None, *(rng.key("test mask", data.table.test_key, i) for i in range(1, masks))]  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -23,14 +36,45 @@ class Losses(Stateful):
     counts: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     scores: dict[str, list[np.ndarray]] = field(default_factory=dict)
     """The task's further scores, as `sums`."""
+    term_rows: np.ndarray | None = None
+    """Where the task tells the terms of its loss apart: each one's position in `index.rows`, mask by mask."""
+    last_terms: np.ndarray | None = None
+    best_terms: np.ndarray | None = None
+    """Each term at its window's best checkpoint before the last, or NaN. No other checkpoint's are kept."""
 
     def add_checkpoint(self, engine: Engine, ranks: Ranks) -> None:
         """Evaluate every window's rows, future windows' too. Every rank must call this together."""
-        mine, rows = engine.evaluate(ranks.share(self.index.rows)), len(self.index)
-        self.sums.append(ranks.gather(mine.sums, rows))
-        self.counts = ranks.gather(mine.counts, rows)
-        for name in ranks.broadcast(list(mine.scores)):  # a rank with no rows has no names
-            self.scores.setdefault(name, []).append(ranks.gather(mine.scores.get(name, mine.sums), rows))
+        rows, keys = self.index.rows, mask_keys(engine)
+        starts, size = range(0, max(len(rows), 1), ROWS_AT_ONCE), ROWS_AT_ONCE
+        pieces = [(key, rows[start : start + size]) for key in keys for start in starts]
+        label = f"Evaluating checkpoint {len(self.sums)}"
+        found = [_evaluate(engine, ranks, part, key) for key, part in progress(pieces, label)]
+
+        def over_masks(parts: list[np.ndarray]) -> np.ndarray:
+            return np.concatenate(parts).reshape(len(keys), len(rows)).sum(0)
+
+        self.sums.append(over_masks([each.sums for each in found]))
+        self.counts = over_masks([each.counts for each in found])
+        for name in found[0].scores:
+            self.scores.setdefault(name, []).append(over_masks([each.scores[name] for each in found]))
+        terms = [each.terms for each in found if each.terms is not None]
+        if len(terms) < len(found):
+            self.term_rows = self.last_terms = self.best_terms = None
+            return
+        counts = np.concatenate([each.counts for each in found])
+        self.term_rows = np.repeat(np.tile(np.arange(len(rows), dtype=np.int32), len(keys)), counts)
+        if self.last_terms is None or self.best_terms is None:
+            self.best_terms = np.full(len(self.term_rows), np.nan)
+        else:
+            previous = np.array([best_checkpoint(each) == len(self.sums) - 2 for each in self.matrix().T])
+            improved = previous[self.index.labels()[1][self.term_rows] - 1]
+            self.best_terms = np.where(improved, self.last_terms, self.best_terms)
+        self.last_terms = np.concatenate(terms)
+
+    def held_out(self, score: str | None = None) -> HeldOut:
+        """The losses, or minus a score, so that a rise is for the worse."""
+        sums = np.array(self.sums) if score is None else -np.array(self.scores[score])
+        return HeldOut(sums, self.counts, *self.index.labels())
 
     def totals(self, score: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The sums of the loss, or of a score, and their counts, as [checkpoint, window − 1]."""
@@ -49,4 +93,20 @@ class Losses(Stateful):
         return ratio(sums.sum(1), counts.sum(1))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"sums": self.sums, "counts": self.counts, "scores": self.scores}
+        return {name: value for name, value in vars(self).items() if name != "index"}
+
+
+def _evaluate(engine: Engine, ranks: Ranks, rows: np.ndarray, key: int | None) -> Evaluation:
+    """Each rank scores its share of the rows, and gets all results."""
+    mine, size = engine.evaluate(ranks.share(rows), key), len(rows)
+    if ranks.size == 1:
+        return mine
+    names, has_terms = ranks.broadcast((list(mine.scores), mine.terms is not None))  # a rank may have no rows
+    sums, counts, terms = ranks.gather(mine.sums, size), ranks.gather(mine.counts, size), None
+    scores = {name: ranks.gather(mine.scores.get(name, mine.sums), size) for name in names}
+    if has_terms:
+        terms = np.zeros(counts.sum())
+        if mine.terms is not None:
+            terms[ranges(ranks.share(np.cumsum(counts) - counts), mine.counts)] = mine.terms
+        terms = ranks.sum_array(terms)
+    return Evaluation(sums, counts, scores, terms)

@@ -55,7 +55,9 @@ def clustered_mean(
         return Measured(float(means.mean()))
     moves = np.bincount(cluster, (sums - counts * means[stratum]) / (totals[stratum] - counts)) / layers
     variance = (size - 1) / size * (moves**2).sum()
-    return Measured(float(means.mean()), math.sqrt(variance), _freedom(np.bincount(cluster, weights) / layers))
+    return Measured(
+        float(means.mean()), math.sqrt(variance), _freedom(np.bincount(cluster, weights) / layers)
+    )
 
 
 def _freedom(weights: np.ndarray) -> float:

@@ -71,6 +71,6 @@ def _round_spike(rounds: Sequence[dict[str, Any]]) -> str | None:
 
 
 def _is_dominated(row: dict[str, Any]) -> bool:
-    """Over half of the weight, and over three equal shares, which no device of a cohort of three can have."""
+    """Over half of the weight. In a small cohort: over three times an equal share, or 90 %."""
     size = row["cohort_size"]
-    return size > 1 and row["largest_weight"] > max(DOMINANT_SHARE, 3 / size)
+    return size > 1 and row["largest_weight"] > min(0.9, max(DOMINANT_SHARE, 3 / size))
