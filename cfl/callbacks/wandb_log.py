@@ -13,7 +13,8 @@ from cfl.callbacks.base import Callback, LiveRun
 from cfl.config import to_dict
 from cfl.config.defaults import dotted
 from cfl.engines.jobs import Round
-from cfl.metrics.fgt import fgt_curves
+from cfl.federated.evaluation import Losses
+from cfl.metrics.fgt import fgt_curves, ratio
 from cfl.report import keys, strategies
 from cfl.report.settings import WandbConfig
 from cfl.report.wandb_session import Session
@@ -47,7 +48,8 @@ class WandbLogger(Callback):
         with session.guarded():
             _start(session, run.folder, "fit", to_dict(run.config))
             if session.active:
-                _define_axes(session, {"round": ["train/*"], "window": ["fgt/*", "loss/*"]})
+                curves = [f"{name}/*" for name in ("fgt", "loss", *run.state.losses.scores)]
+                _define_axes(session, {"round": ["train/*"], "window": curves})
                 self._catch_up(run)
 
     def on_round_end(self, run: LiveRun, round: Round) -> None:
@@ -78,7 +80,7 @@ class WandbLogger(Callback):
                     point = {key: state.rounds[index - 1][name] for key, name in ROUND_KEYS.items()}
                 else:
                     losses = np.column_stack([state.losses.matrix(), state.losses.pooled()])
-                    point = _checkpoint_point(losses, checkpoint)
+                    point = _checkpoint_point(losses, checkpoint) | _scores_point(state.losses, checkpoint)
                 session.log(step, _present({"round": index, **point}))
 
 
@@ -132,7 +134,19 @@ def _checkpoint_point(losses: np.ndarray, checkpoint: int) -> dict[str, float]:
         **{f"loss/{name}": float(loss) for name, loss in zip(names, losses[checkpoint], strict=True)},
         **{f"fgt/{name}": float(value) for name, value in zip(names, fgt, strict=True)},
         "fgt/mean": float(measured.mean()) if len(measured) else math.nan,
+        "loss/next": float(losses[checkpoint - 1, checkpoint - 1]) if checkpoint else math.nan,
+        "loss/current": float(losses[checkpoint, checkpoint - 1]) if checkpoint else math.nan,
     }
+
+
+def _scores_point(losses: Losses, checkpoint: int) -> dict[str, float]:
+    """The task's further scores, such as `accuracy/window_01` and `accuracy/pooled`."""
+    point = {}
+    for name in losses.scores:
+        sums, counts = (each[checkpoint] for each in losses.totals(name))
+        point |= {f"{name}/window_{w:02d}": float(mean) for w, mean in enumerate(ratio(sums, counts), 1)}
+        point[f"{name}/pooled"] = float(ratio(sums.sum(), counts.sum()))
+    return point
 
 
 def _present(point: Mapping[str, float]) -> dict[str, float]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from cfl.commands.keys import FitConfig
 from cfl.config.plugins import Plugin
-from cfl.report.closing import closing_table
 from cfl.runs.folder import RunFolder, default_out_dir
 from cfl.runtime.messages import show_messages
 from cfl.runtime.signals import StopRequest
@@ -49,7 +48,9 @@ def fit(config: FitConfig) -> Path:
         else:
             run.complete(stop)
         if ranks.is_rank_zero and log.isEnabledFor(logging.INFO):
-            print(f"\n{closing_table(folder)}\nRun folder: {folder.path}", flush=True)
+            from cfl.report.closing import closing_screen
+
+            print(f"\n{closing_screen(folder)}", flush=True)
         for warning in folder.summary()["warnings"] if ranks.is_rank_zero else ():
             log.warning(warning)
     return folder.path

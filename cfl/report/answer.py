@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import devices, tables, views
+from cfl.report import devices, findings, tables, views, wording
 from cfl.report.keys import unlike
 from cfl.report.stats import Estimate
 from cfl.report.study import Setting, Study, population
+from cfl.runs.run import Run
 
 NAMED_LAYERS = 3
 
@@ -19,7 +21,10 @@ def answer(study: Study) -> list[tuple[str, str]]:
     """Questions with their answers."""
     if study.command != "fit":
         return [(setting.label, _scenario(study, setting)) for setting in study.settings]
-    answers = [("How much was forgotten", _how_much(study)), ("Where", _where(study))]
+    answers = [("How much was forgotten", _how_much(study))]
+    if what := _findings(study, findings.what):
+        answers.append(("What was forgotten", " ".join(what)))
+    answers += [("Where", _where(study)), ("How much was learned", _learning(study))]
     if len(study.ranked("final_loss")) > 1:
         answers.append(("What did best", _best(study)))
     best = (study.ranked("final_loss") or study.settings)[0]
@@ -49,7 +54,12 @@ def cautions(study: Study) -> list[str]:
 
 def _fit_cautions(study: Study) -> list[str]:
     notes = []
-    if missing := len(study.runs) - len(study.static_of):
+    if idle := sum(bool(run.summary.get("learned_too_little")) for run in study.runs):
+        notes.append(
+            f"{idle} of {count(len(study.runs), 'run')} learned too little for the absence of forgetting to mean "
+            "anything."
+        )
+    if missing := sum(run not in study.static_of and run.task != "classifier" for run in study.runs):
         where = f" for {count(missing, 'run')}" if study.static_of else ""
         notes.append(
             f"There is no RCP{where}: it needs a run with --federated.schedule static and the same data, "
@@ -106,11 +116,17 @@ def _how_much(study: Study) -> str:
     setting = study.baseline
     runs, worst = list(setting.runs.values()), _worst_window(setting)
     loss = f"The final loss is {show(study.mean(setting, 'final_loss'), '.3f')}."
+    if (accuracy := study.mean(setting, "accuracy")).n:
+        loss += f" The final {wording.accuracy_name(runs[0])} is {show(accuracy, '.1f')} %"
+        fall = study.mean(setting, "accuracy_forgetting")
+        loss += f", and a window's has fallen by {show(fall, '.1f')} points from its best, on average."
     if worst is None or len(runs[0].losses) < 3:
         return f"FgT needs two windows and some test data, so there is none to report. {loss}"
     window, fgt = worst
     error = views.by_window(runs[0]).fgt_error[window - 1]
-    if fgt.mean <= 0:
+    if len(runs) == 1 and "forgotten_windows" in runs[0].summary:
+        finding = findings.how_much(runs[0]).removesuffix(".")
+    elif fgt.mean <= 0:
         finding = f"no window was forgotten: the highest FgT is {show(fgt)} nats, on window {window}"
     elif fgt.n > 1:
         noise = "" if fgt.clear else ", which is within noise"
@@ -125,22 +141,42 @@ def _how_much(study: Study) -> str:
     )
 
 
+def _findings(study: Study, find: Callable[[Sequence[Run]], list[str]]) -> list[str]:
+    """Those of the first setting that has any, by preference one with attribution."""
+    settings = sorted(
+        study.by_interest(),
+        key=lambda setting: not any(run.folder.has_table("attribution_fgt") for run in setting.runs.values()),
+    )
+    for setting in settings:
+        if found := find(list(setting.runs.values())):
+            return [f"With {marked(setting)}:", *found]
+    return []
+
+
+def _learning(study: Study) -> str:
+    sentences = []
+    for setting in study.by_interest()[:2]:
+        before, after = (show(study.mean(setting, name), ".3f") for name in ("next_loss", "current_loss"))
+        later = study.mean(setting, "backward_change")
+        sentences.append(
+            f"With {marked(setting)}, learning a window takes its loss from {before} to {after}"
+            + (f", and later windows change it by {show(later)}." if later.n else ".")
+        )
+    return " ".join(sentences)
+
+
 def _where(study: Study) -> str:
-    parts, hint = [], []
-    for setting in study.by_interest():
-        split, worst = tables.per_run([setting], views.fgt_by_layer), _worst_window(setting)
-        if worst is not None and len(split := split[split.probe == worst[0]]):
-            shares = split.groupby("group").contribution.mean().nlargest(NAMED_LAYERS)
-            layers = ", ".join(f"{group} ({share:+.3f})" for group, share in shares.items() if share > 0)
-            parts.append(
-                f"With {marked(setting)}, window {worst[0]}'s probe has an FgT of {split.probe_fgt.mean():+.3f}. "
-                + (f"The layers most to blame: {layers}." if layers else "No layer raised its loss.")
-            )
-            break
-    else:
-        hint = ["To see which layers forgot, run with --attribution.enabled true."]
+    parts = _findings(study, findings.where)
+    if not any(run.folder.has_table("attribution_fgt") for run in study.runs):
+        parts = parts or [findings.NO_ATTRIBUTION]
+    elif not all("forgotten_windows" in run.summary for run in study.runs):
+        parts = parts or [
+            "No layer is named, since the shares of these earlier runs have no errors: see the figure."
+        ]
+    parts = parts or ["No layer is named, since no window was clearly forgotten."]
     for run in (run for setting in study.by_interest() for run in setting.runs.values()):
-        if len(blame := devices.blame(run)) and (top := blame.iloc[0]).contribution > 0:
+        blame = devices.blame(run).query("examples > 0")
+        if len(blame) and (top := blame.iloc[0]).contribution > 0:
             parts.append(
                 f"In the run {run.name}, the device most to blame is {top.device_id} "
                 f"({top.contribution:+.4f} of mean FgT)."
@@ -151,7 +187,7 @@ def _where(study: Study) -> str:
             f"With {marked(study.baseline)}, the tenth of devices that forgot most has FgT {show(tenth)}. "
             "That includes the noise of devices with few test examples, so compare it between settings."
         )
-    return " ".join(parts + hint)
+    return " ".join(parts)
 
 
 def _best(study: Study) -> str:

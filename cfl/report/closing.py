@@ -1,52 +1,78 @@
-"""The table that ends a `fit` run."""
+"""The screen that ends a `fit` run."""
 
 from __future__ import annotations
 
+import shlex
+import textwrap
 from typing import Any
 
+from cfl.report import findings, strategies, wording
 from cfl.runs.folder import RunFolder
+from cfl.runs.run import Run
+from cfl.runtime.messages import printable
 
-BLAMED_LAYERS = 2
-
-# heading: (the summary's key by window, its pooled key, format)
-_COLUMNS = {
-    "test rows": ("test_examples_by_window", "test_examples", ","),
-    "FgT": ("fgt_by_window", "fgt_pooled", "+.4f"),
-    "± s.e.": ("fgt_error_by_window", "fgt_pooled_error", ".4f"),
-    "best checkpoint": ("best_checkpoint_by_window", "best_checkpoint", "d"),
-    "final loss": ("final_loss_by_window", "final_loss", ".4f"),
-}
+_LINES = textwrap.TextWrapper(110, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
 
 
-def closing_table(folder: RunFolder) -> str:
-    """FgT by window, read from a finished run folder."""
-    summary = folder.summary()
-    columns = [["window", *map(str, range(1, len(summary["fgt_by_window"]) + 1)), "pooled", "mean"]]
-    for heading, (by_window, pooled, spec) in _COLUMNS.items():
-        cells = [_cell(value, spec) for value in (*summary[by_window], summary[pooled])]
-        columns.append([heading, *cells, _cell(summary["fgt_mean"], spec) if heading == "FgT" else ""])
-    rows = zip(*([cell.rjust(max(map(len, column))) for cell in column] for column in columns), strict=True)
-    blame = _blame(folder)
-    notes = {0: "probe's FgT: layers most to blame"} | blame if blame else {}
-    lines = ["  ".join([*row, notes.get(i, "")]).rstrip() for i, row in enumerate(rows)]
-    lines.append(
-        "\nFgT is the final loss minus the loss at the best earlier checkpoint, in nats. "
-        f"Perplexity: {_cell(summary['perplexity'], '.2f')}."
-    )
-    return "\n".join(lines)
+def closing_screen(folder: RunFolder) -> str:
+    """How much was forgotten, what and where, read from a finished run folder and any baseline in it."""
+    run = Run(folder)
+    runs = {"forgotten": run} if run.baseline is None else {"no defence": run.baseline, "with defence": run}
+    runs = {
+        heading: each for heading, each in runs.items() if "forgotten_windows" in each.summary
+    }  # not format 1
+    legend = "FgT is the final loss minus the loss at the best earlier checkpoint, in nats."
+    if runs:
+        legend = (
+            f"{' and '.join(map(repr, runs))}: the {wording.forgetting_name(run)} from a window's best checkpoint "
+            f"to the last, with its 95 % interval; * marks a window that was clearly forgotten. {legend}"
+        )
+    lines = [*_table(run, runs), "", _LINES.fill(legend), ""]
+    for each in runs.values():
+        lines += [_LINES.fill(printable(line)) for line in _findings(each, each is run.baseline)] + [""]
+    path = str(folder.path)
+    command = f"cfl report {shlex.quote('./' + path if path.startswith('-') else path)}"
+    return "\n".join([*lines, f"Run folder: {path}", f"Next, for figures and tables: {command}"])
+
+
+def _findings(run: Run, is_baseline: bool) -> list[str]:
+    label = strategies.label(run.keys)
+    plain = is_baseline or label == strategies.NO_MEMORY
+    final = f"The final loss is {_cell(run.summary['final_loss'], '.3f')}"
+    if wording.has_perplexity(run):
+        final += f" (perplexity {_cell(run.summary['perplexity'], '.2f')})"
+    if (accuracy := run.summary.get("accuracy")) is not None:
+        final += f", and the {wording.accuracy_name(run)} {100 * accuracy:.1f} %"
+    details = [*findings.what([run]), *findings.where([run]), f"{findings.learning(run)} {final}.".strip()]
+    opening = "Without a defence" if plain else f"With {label}"
+    return [f"{opening}, {findings.how_much(run)}", *(f"  {line}" for line in details)]
+
+
+def _table(run: Run, runs: dict[str, Run]) -> list[str]:
+    summary = run.summary
+
+    def column(by_window: str, pooled: str, spec: str) -> list[str]:
+        return [_cell(value, spec) for value in (*summary[f"{by_window}_by_window"], summary[pooled])]
+
+    columns = {"window": [*map(str, range(1, len(summary["fgt_by_window"]) + 1)), "pooled"]}
+    if any(dates := wording.dates(run)):
+        columns["from"] = [*map(printable, dates), ""]
+    columns["test rows"] = column("test_examples", "test_examples", ",")
+    for heading, each in runs.items():
+        cells, clear = enumerate(wording.forgetting(each), 1), each.summary["forgotten_windows"]
+        columns[f"{heading}  "] = [
+            *(f"{cell} {'*' if window in clear else ' '}" for window, cell in cells),
+            "",
+        ]
+    columns["FgT"] = column("fgt", "fgt_pooled", "+.4f")
+    columns["± s.e."] = column("fgt_error", "fgt_pooled_error", ".4f")
+    columns["final loss"] = column("final_loss", "final_loss", ".4f")
+    if "accuracy" in summary:
+        columns[wording.accuracy_name(run)] = column("accuracy", "accuracy", ".1%")
+    titled = [[heading, *cells] for heading, cells in columns.items()]
+    aligned = ([cell.rjust(max(map(len, cells))) for cell in cells] for cells in titled)
+    return ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
 
 
 def _cell(value: Any, spec: str) -> str:
     return "-" if value is None else format(value, spec)
-
-
-def _blame(folder: RunFolder) -> dict[int, str]:
-    """For each window: its probe's FgT, and the layer groups that raised the probe's loss most."""
-    if not folder.has_table("attribution_fgt"):
-        return {}
-    blame = {}
-    for window, groups in folder.table("attribution_fgt").groupby("probe"):
-        top = groups[groups.contribution > 0].nlargest(BLAMED_LAYERS, "contribution")
-        layers = ", ".join(f"{row.group} {row.contribution:+.3f}" for row in top.itertuples())
-        blame[int(window)] = f"{groups.probe_fgt.iloc[0]:+.3f}: {layers or 'none'}"
-    return blame

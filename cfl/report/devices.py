@@ -10,6 +10,8 @@ import pandas as pd
 from cfl.metrics.fgt import best_checkpoint
 from cfl.runs.run import Run
 
+NO_DEVICE = "(no device)"
+"""Stands for what noise or a defence moved. It trained on no examples."""
 QUANTILES = {"p10": 0.1, "median": 0.5, "p90": 0.9}
 
 
@@ -40,11 +42,12 @@ def spread(fgt: np.ndarray) -> dict[str, float]:
 def blame(run: Run) -> pd.DataFrame:
     """Each device's share of the probes' mean FgT, the largest first."""
     table = run.columns("attribution_devices", "probe", "trained_on", "device_id", "examples", "contribution")
+    table = table.assign(device_id=table.device_id.astype(object).fillna(NO_DEVICE))
     best = table.probe.map(_best_checkpoints(run)).astype(float)
     shares = table.contribution.where(table.trained_on > best, 0.0).groupby(table.device_id).sum()
     examples = table.drop_duplicates(["trained_on", "device_id"]).groupby("device_id").examples.sum()
     devices = pd.DataFrame({"examples": examples, "contribution": shares / max(table.probe.nunique(), 1)})
-    devices["per_example"] = devices.contribution / devices.examples
+    devices["per_example"] = devices.contribution / devices.examples.where(devices.examples > 0)
     return devices.sort_values("contribution", ascending=False, kind="stable").reset_index()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,9 +21,11 @@ _IN_LABEL = (
     "replay.p",
     "regularizer",
     "regularizer.mu",
+    "defences",
     "federated.schedule",
     "scenario",
 )
+_PRIVACY_IN_LABEL = ("privacy.clip_norm", "privacy.epsilon", "privacy.noise_multiplier")
 
 
 def setting_keys(config: Config, command: str) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def setting_keys(config: Config, command: str) -> dict[str, Any]:
     else:
         ignored += ("data.root", "data.download", "attribution.enabled", "attribution.save_steps")
     if strategies.strategy(config) == strategies.STATIC:
-        ignored += ("replay", "regularizer")
+        ignored += ("replay", "regularizer", "defences")
     return {key: value for key, value in config.items() if key not in SEEDS and not key.startswith(ignored)}
 
 
@@ -53,24 +56,37 @@ def varying(configs: Sequence[Config], where_set: bool = False) -> list[str]:
 def unlike(first: Config, second: Config) -> list[str]:
     """The keys in which two `fit` runs differ, seeds and strategy aside."""
     keys = varying([setting_keys(first, "fit"), setting_keys(second, "fit")])
-    return [key for key in keys if key not in _IN_LABEL and not key.startswith(("replay.", "regularizer."))]
+    return [
+        key
+        for key in keys
+        if key not in _IN_LABEL and not key.startswith(("replay.", "regularizer.", "defences."))
+    ]
 
 
 def labels(configs: Sequence[Config]) -> list[str]:
     """A different name for each setting: its strategy, and the other keys that vary."""
-    keys = [key for key in varying(configs, where_set=True) if key not in _IN_LABEL]
+    labelled, configs = [strategies.label(config) for config in configs], list(map(_by_class, configs))
+    keys = [key for key in varying(configs, where_set=True) if key not in _IN_LABEL + _PRIVACY_IN_LABEL]
     ends = [key.rpartition(".")[2] for key in keys]
     names = {key: end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)}
     plain = [
-        ", ".join(
-            [strategies.label(config), *(f"{names[key]}={config[key]}" for key in keys if key in config)]
-        )
-        for config in configs
+        ", ".join([label, *(f"{names[key]}={config[key]}" for key in keys if key in config)])
+        for label, config in zip(labelled, configs, strict=True)
     ]
     return [
         name if plain.count(name) == 1 else f"{name} ({plain[: i + 1].count(name)})"
         for i, name in enumerate(plain)
     ]
+
+
+def _by_class(config: Config) -> dict[str, Any]:
+    """`EWC.strength` for `defences.0.strength`, so that only arguments of one class are compared."""
+    classes = [path.rpartition(".")[2] for path in config.get("defences") or ()]
+
+    def name(found: re.Match[str]) -> str:
+        return f"{each}." if classes.count(each := classes[int(found[1])]) == 1 else found[0]
+
+    return {re.sub(r"^defences\.(\d+)\.", name, key): value for key, value in config.items()}
 
 
 def as_text(value: Any) -> str:

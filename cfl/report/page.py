@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import base64
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
 import jinja2
+import pandas as pd
 
 from cfl import __version__
-from cfl.report import tables, views
+from cfl.report import tables, views, wording
 from cfl.report.answer import answer, cautions, count, marked, show
 from cfl.report.figures.style import Picture
 from cfl.report.sources import LeftOut
 from cfl.report.stats import Estimate
 from cfl.report.study import Study
+from cfl.runs.run import Run
 
 # measure: (heading, format)
 _COLUMNS = {
@@ -24,7 +27,11 @@ _COLUMNS = {
         "fgt_window_1": ("FgT, window 1", "+.3f"),
         "fgt_mean": ("FgT, mean", "+.3f"),
         "fgt_pooled": ("FgT, pooled", "+.3f"),
+        "fgt_crossfit": ("FgT, cross-fitted", "+.3f"),
+        "current_loss": ("Just learned", ".3f"),
+        "backward_change": ("Change since", "+.3f"),
         "final_loss": ("Final loss", ".3f"),
+        "accuracy": ("Accuracy (%)", ".1f"),
         "rcp": ("RCP (%)", "+.1f"),
         "stored_examples": ("Stored", ",.0f"),
         "examples_trained": ("Trained on", ",.0f"),
@@ -36,6 +43,16 @@ _COLUMNS = {
         "final_accuracy": ("Final accuracy (%)", ".1f"),
     },
 }
+_BY_WINDOW = {
+    "fgt": ("FgT", "+.4f"),
+    "fgt_error": ("Standard error", ".4f"),
+    "best_checkpoint": ("Best checkpoint", ".0f"),
+    "next_loss": ("Just before", ".4f"),
+    "current_loss": ("Just after", ".4f"),
+    "final_loss": ("Final loss", ".4f"),
+    "accuracy": ("Accuracy", ".1%"),
+}
+NAMED_ROWS = 15
 _COUNTS = ("stored_examples", "examples_trained")
 
 
@@ -75,6 +92,7 @@ def render(
         sections=sections,
         left_out=left_out,
         has_fit=any(study.command == "fit" for study in studies),
+        has_rcp=any(run.task != "classifier" for study in studies for run in study.runs),
         version=__version__,
     )
 
@@ -96,7 +114,11 @@ def notices(studies: Sequence[Study], left_out: Sequence[LeftOut]) -> list[str]:
 
 def _tables(study: Study) -> list[Table]:
     known = study.measures.values()
-    columns = {k: v for k, v in _COLUMNS[study.command].items() if Estimate.of(row[k] for row in known).n}
+    columns = {
+        k: v
+        for k, v in _COLUMNS[study.command].items()
+        if Estimate.of(row.get(k, math.nan) for row in known).n
+    }
     headings = [heading for heading, _ in columns.values()]
 
     def cells(estimates: dict[str, Estimate]) -> list[str]:
@@ -108,7 +130,7 @@ def _tables(study: Study) -> list[Table]:
     runs = [
         [
             (run.name + "†" * bool(run.summary.get("unstable")), setting.label),
-            *cells({name: Estimate.of([study.measures[run][name]]) for name in columns}),
+            *cells({name: Estimate.of([study.measures[run].get(name, math.nan)]) for name in columns}),
         ]
         for setting in order
         for run in setting.runs.values()
@@ -123,6 +145,8 @@ def _tables(study: Study) -> list[Table]:
         [marked(s), max((gap.n for gap in row), default=0), *((show(gap), gap.verdict) for gap in row)]
         for s, row in gaps.items()
     ]
+    few = study.command == "fit" and len(study.runs) == len(order) <= 2
+    alone = [(run, f": {s.label}" * (len(order) > 1)) for s in order if few for run in s.runs.values()]
     units = "Losses are in nats. ± is a 95 % interval over seeds."
     counts = " The last two columns count examples, on all devices together." * (study.command == "fit")
     return [
@@ -134,17 +158,41 @@ def _tables(study: Study) -> list[Table]:
             ["Setting", "Pairs", *(columns[name][0] for name in compared)],
             differences,
         ),
-        *([_windows(study)] if study.command == "fit" and len(study.runs) == 1 else []),
+        *(table for run in alone for table in _of_one_run(*run)),
         Table("Every run", "", ["Run", *headings], runs if len(runs) > 1 else [], folded=True),
     ]
 
 
-def _windows(study: Study) -> Table:
-    specs = ("+.4f", ".4f", ".0f", ".4f")
-    table = views.by_window(study.runs[0]).set_index("window").astype(float)
+def _of_one_run(run: Run, suffix: str) -> list[Table]:
+    windows, amounts = views.by_window(run), [*wording.forgetting(run), "-"]
+    known = {name: column for name, column in _BY_WINDOW.items() if name in windows}
     rows = [
-        [window, *(show(Estimate.of([value]), spec) for value, spec in zip(values, specs, strict=True))]
-        for window, *values in table.itertuples()
+        [
+            (row["window"], date),
+            (amount, "clearly" * (row["forgotten"] is True)),
+            *(_number(row[name], spec) for name, (_, spec) in known.items()),
+        ]
+        for row, date, amount in zip(
+            windows.to_dict("records"), [*wording.dates(run), ""], amounts, strict=True
+        )
     ]
-    header = ["Window", "FgT", "Standard error", "Best checkpoint", "Final loss"]
-    return Table("By window", "The error is that of test sampling alone.", header, rows)
+    caption = (
+        f"Forgotten is the cross-fitted {wording.forgetting_name(run)}, with its 95 % interval. Errors are those of "
+        "sampling test devices alone. Just before and just after: a window's loss around its own training."
+    )
+    header = ["Window", "Forgotten", *(heading for heading, _ in known.values())]
+    found = [Table(f"By window{suffix}", caption, header, rows)]
+    for name, table in {wording.words_name(run): views.words(run), "groups": views.groups(run)}.items():
+        top = table[table.named.eq(True)].sort_values(table.columns[4], ascending=False).head(NAMED_ROWS)
+        rows = [
+            [label, window, f"{terms:,}", f"{devices:,}", _number(change, "+.3f"), _number(error, ".3f")]
+            for window, label, terms, devices, change, error, _ in top.itertuples(index=False)
+        ]
+        header = [name[:-1].capitalize(), "Window", "Count", "Devices", "Rise in loss", "Standard error"]
+        caption = "From the window's best checkpoint to the last, in nats. All are beyond chance."
+        found.append(Table(f"The {name} that lost most{suffix}", caption, header, rows))
+    return found
+
+
+def _number(value: Any, spec: str) -> str:
+    return "–" if pd.isna(value) else show(Estimate.of([value]), spec)

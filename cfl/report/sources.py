@@ -56,6 +56,8 @@ def _run_folders(path: Path) -> Iterator[Path]:
         yield from (path / run.folder for run in read_sweep(path).runs)
     elif _is_run(path):
         yield path
+        if _is_run(path / "baseline"):
+            yield path / "baseline"
     else:
         inside = [child for child in sorted(path.iterdir()) if _is_run(child) or _has(child, "sweep.json")]
         require(inside, f"{path} holds no run.json or sweep.json. Give the --out_dir of a run or a sweep.")

@@ -27,9 +27,18 @@ def strategy(config: Mapping[str, Any]) -> str:
     name = _name(config.get("replay") or "NoReplay")
     if "replay.p" in config:
         name += f" p={config['replay.p']}"
-    if regularizer := config.get("regularizer"):
-        return _name(regularizer) if name == NO_MEMORY else f"{name} + {_name(regularizer)}"
-    return name
+    others = [_name(each) for each in (config.get("regularizer"), *(config.get("defences") or ())) if each]
+    return " + ".join(others if others and name == NO_MEMORY else [name, *others])
+
+
+def privacy(config: Mapping[str, Any]) -> str:
+    """Such as `private ε=8 clip=1`, or nothing."""
+    if (clip := config.get("privacy.clip_norm")) is None:
+        return ""
+    if epsilon := config.get("privacy.epsilon"):
+        return f"private ε={epsilon:g} clip={clip:g}"
+    noise = config.get("privacy.noise_multiplier")
+    return f"private σ={noise:g} clip={clip:g}" if noise else f"no noise clip={clip:g}"
 
 
 def buffer_size(config: Mapping[str, Any]) -> int | None:
@@ -40,11 +49,12 @@ def buffer_size(config: Mapping[str, Any]) -> int | None:
 
 
 def label(config: Mapping[str, Any]) -> str:
-    """The strategy with its size and weight, such as `approximate uniform N=100`."""
+    """The strategy with its size, weight and privacy, such as `approximate uniform N=100`."""
     name = strategy(config)
     if name != STATIC and config.get("regularizer.mu") is not None:
         name += f" μ={config['regularizer.mu']}"
-    return f"{name} N={size}" if (size := buffer_size(config)) else name
+    name += f" N={size}" if (size := buffer_size(config)) else ""
+    return ", ".join(filter(None, [name, privacy(config)]))
 
 
 def _name(class_path: str) -> str:

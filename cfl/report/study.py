@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from cfl.metrics.fgt import fgt_curves, rcp
-from cfl.report import devices, keys, strategies
+from cfl.report import devices, keys, strategies, views
 from cfl.report.stats import Estimate, paired, seed_adjusted_means
 from cfl.runs.run import Run
 from cfl.runtime import files
@@ -83,8 +83,8 @@ class Study:
         return matches
 
     def rcp(self, run: Run) -> np.ndarray:
-        """By window, then pooled. NaN without a static run."""
-        static = self.static_of.get(run)
+        """By window, then pooled. NaN without a static run, and for a classifier, which has no perplexity."""
+        static = None if run.task == "classifier" else self.static_of.get(run)
         baseline = np.full(run.losses.shape[1], np.nan) if static is None else static.losses[-1]
         return np.array([rcp(*pair) for pair in zip(run.losses[-1], baseline, strict=True)])
 
@@ -97,8 +97,14 @@ class Study:
         """Each run's single numbers."""
         return {run: self._fit(run) if self.command == "fit" else _localize(run) for run in self.runs}
 
+    @cached_property
+    def measure_names(self) -> list[str]:
+        return list(dict.fromkeys(name for numbers in self.measures.values() for name in numbers))
+
     def _fit(self, run: Run) -> dict[str, float]:
-        fgt = fgt_curves(run.losses)[-1]
+        fgt, windows = fgt_curves(run.losses)[-1], views.by_window(run)[:-1]
+        means = ("fgt_crossfit", "next_loss", "current_loss", "backward_change")
+        scores = _numbers(run, "accuracy", "accuracy_forgetting") if "accuracy" in run.summary else {}
         return {
             "fgt_pooled": fgt[-1],
             "fgt_mean": Estimate.of(fgt[:-1]).mean,
@@ -107,10 +113,12 @@ class Study:
             "rcp": self.rcp(run)[-1],
             "fgt_worst_tenth": devices.spread(self.device_fgt[run])["worst_tenth"],
             **_numbers(run, "validation_loss", "stored_examples", "examples_trained", "seconds"),
+            **{name: Estimate.of(windows[name]).mean for name in means},
+            **{name: 100 * share for name, share in scores.items()},
         }
 
     def values(self, setting: Setting, measure: str) -> dict[Hashable, float]:
-        return {seeds: self.measures[run][measure] for seeds, run in setting.runs.items()}
+        return {seeds: self.measures[run].get(measure, math.nan) for seeds, run in setting.runs.items()}
 
     def mean(self, setting: Setting, measure: str) -> Estimate:
         return Estimate.of(self.values(setting, measure).values())
@@ -126,10 +134,14 @@ class Study:
 
     @cached_property
     def baseline(self) -> Setting:
-        """What the others are set against: no memory, with the least compute, or else the first setting."""
+        """What the others are set against: no memory, with the least privacy and compute, or else the first."""
         plain = [setting for setting in self.settings if setting.strategy == strategies.NO_MEMORY]
         default = (self.continual or self.settings)[0]
-        return min(plain, key=lambda setting: self.mean(setting, "examples_trained").mean, default=default)
+        return min(
+            plain,
+            key=lambda s: (bool(strategies.privacy(s.config)), self.mean(s, "examples_trained").mean),
+            default=default,
+        )
 
     def by_interest(self) -> list[Setting]:
         """The baseline, then the settings by final loss, then the static ones."""

@@ -15,7 +15,15 @@ from cfl.report.study import Setting, Study, population_tag
 from cfl.runs.run import Run
 
 COMPARED = {
-    "fit": ("fgt_pooled", "fgt_mean", "fgt_window_1", "final_loss"),
+    "fit": (
+        "fgt_pooled",
+        "fgt_mean",
+        "fgt_window_1",
+        "final_loss",
+        "current_loss",
+        "backward_change",
+        "accuracy",
+    ),
     "localize": ("full_change", "final_accuracy"),
 }
 _FORMULA_STARTS = ("=", "+", "-", "@", "'", "\t", "\r", "\n")
@@ -37,6 +45,8 @@ def _fit_tables(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "differences", differences_table(study)
     yield "windows", per_run(study.settings, lambda run: views.by_window(run).assign(rcp=study.rcp(run)))
     yield "curves", per_run(study.settings, views.curves)
+    yield "words", per_run(study.settings, views.words)
+    yield "groups", per_run(study.settings, views.groups)
     yield "fgt_by_layer", per_run(study.settings, views.fgt_by_layer)
     yield "layers_over_time", per_run(study.settings, views.layers_over_time)
     yield "device_blame", per_run(study.settings, devices.blame)
@@ -91,7 +101,7 @@ def settings_table(study: Study) -> pd.DataFrame:
         }
         if study.command == "fit":
             row |= {"buffer_size": setting.size, "unstable_runs": setting.unstable}
-        for measure in study.measures[study.runs[0]]:
+        for measure in study.measure_names:
             estimate = study.mean(setting, measure)
             row |= {measure: estimate.mean, f"{measure}_ci95": estimate.margin}
         rows.append(row)
@@ -102,7 +112,7 @@ def differences_table(study: Study) -> pd.DataFrame:
     """`setting` minus `against`, for every pair of settings."""
     rows = []
     for against, setting in itertools.combinations(dict.fromkeys([study.baseline, *study.settings]), 2):
-        for measure in COMPARED[study.command]:
+        for measure in (name for name in COMPARED[study.command] if name in study.measure_names):
             gap = study.difference(setting, against, measure)
             rows.append(
                 (setting.label, against.label, measure, gap.n, gap.mean, gap.margin, gap.p_value, gap.verdict)

@@ -24,19 +24,44 @@ def curves(run: Run) -> pd.DataFrame:
 
 
 def by_window(run: Run) -> pd.DataFrame:
-    """The final FgT, with its test-sampling error, and the final loss."""
-    unknown = [None] * (run.losses.shape[1] - 1)
-    errors = [*run.summary.get("fgt_error_by_window", unknown), run.summary.get("fgt_pooled_error")]
-    best = [*run.summary.get("best_checkpoint_by_window", unknown), run.summary.get("best_checkpoint")]
-    return pd.DataFrame(
+    """The final measures of each window and of the pooled test set. One that a run lacks is missing."""
+
+    def column(name: str, pooled: str = "") -> np.ndarray:
+        return np.array([*run.by_window(name), run.summary.get(pooled)], float)
+
+    before, after = (np.append(np.diagonal(run.losses[:, :-1], offset), np.nan) for offset in (0, -1))
+    later, clear = run.losses[-1] - after, run.summary.get("forgotten_windows")
+    later[-2] = np.nan
+    table = pd.DataFrame(
         {
             "window": _windows(run),
             "fgt": fgt_curves(run.losses)[-1],
-            "fgt_error": np.array(errors, float),
-            "best_checkpoint": pd.array(best, "Int64"),
+            "fgt_error": column("fgt_error", "fgt_pooled_error"),
+            "best_checkpoint": pd.array(column("best_checkpoint", "best_checkpoint"), "Int64"),
             "final_loss": run.losses[-1],
+            "fgt_crossfit": column("fgt_crossfit", "fgt_crossfit_pooled"),
+            "fgt_crossfit_ci95": column("fgt_crossfit_ci95", "fgt_crossfit_pooled_ci95"),
+            "forgotten": [None if clear is None else w in clear for w in range(1, len(after))] + [None],
+            "next_loss": before,
+            "current_loss": after,
+            "backward_change": later,
+            "backward_change_ci95": column("backward_change_ci95"),
         }
     )
+    if "accuracy" in run.summary:
+        table["accuracy"] = column("accuracy", "accuracy")
+        table["accuracy_forgetting"] = column("accuracy_forgetting")
+    return table
+
+
+def words(run: Run) -> pd.DataFrame:
+    """Each word's change in loss. These are the users' words: they never go to W&B."""
+    return run.columns("words", "window", "word", "count", "devices", "change", "standard_error", "named")
+
+
+def groups(run: Run) -> pd.DataFrame:
+    """Each window's FgT by the user's groups, which never go to W&B either."""
+    return run.columns("groups", "window", "group", "count", "devices", "fgt", "standard_error", "named")
 
 
 def layers_over_time(run: Run) -> pd.DataFrame:
@@ -48,8 +73,11 @@ def layers_over_time(run: Run) -> pd.DataFrame:
 
 
 def fgt_by_layer(run: Run) -> pd.DataFrame:
-    """Each window's probe FgT, split by layer group."""
-    return run.columns("attribution_fgt", "probe", "group", "contribution", "probe_fgt", "residual")
+    """Each window's probe FgT, split by layer group. Format 1 has no errors, and so names no layer."""
+    table = run.columns("attribution_fgt", "probe", "group", "contribution", "probe_fgt", "residual")
+    if "forgotten_windows" not in run.summary:
+        return table.assign(standard_error=np.nan, named=False)
+    return table.join(run.columns("attribution_fgt", "standard_error", "named"))
 
 
 def buffer_ages(run: Run) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""A finished run's tables and charts, as W&B values. Nothing here reads a table that names devices."""
+"""A finished run's tables and charts, as W&B values. Nothing here reads a table that names devices, words or groups."""
 
 from __future__ import annotations
 
@@ -16,16 +16,25 @@ from cfl.runs.run import Run
 MAX_SERIES_ROWS = 10_000
 """W&B's charts draw no more rows than this."""
 
+_BARS = {
+    "fgt_crossfit": "Cross-fitted FgT (nats)",
+    "backward_change": "Change in loss since the window was learned (nats)",
+    "accuracy_forgetting": "Fall in accuracy from its best",
+}
+
 
 def fit_charts(run: Run) -> dict[str, Any]:
-    curves = views.curves(run)
+    curves, windows = views.curves(run), views.by_window(run)
     values = {
         "tables/loss_matrix": table(curves),
-        "tables/fgt_by_window": table(views.by_window(run)),
+        "tables/fgt_by_window": table(windows),
         "charts/loss_matrix": _lines(curves, "checkpoint", "loss", "window", "Test loss by window (nats)"),
         "charts/fgt_curves": _lines(curves, "checkpoint", "fgt", "window", "FgT by window (nats)"),
-        "charts/fgt_by_window": bars(views.by_window(run), "window", "fgt", "Final FgT (nats)"),
+        "charts/fgt_by_window": bars(windows, "window", "fgt", "Final FgT (nats)"),
     }
+    for name, title in _BARS.items():
+        if name in windows and windows[name].notna().any():
+            values[f"charts/{name}"] = bars(windows, "window", name, title)
     if len(layers := views.layers_over_time(run)):
         values["tables/attribution"] = table(layers)
         values["tables/attribution_totals"] = table(run.table("attribution_totals"))

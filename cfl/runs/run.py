@@ -17,6 +17,8 @@ from cfl.metrics.fgt import fgt_curves, ratio
 from cfl.runs.folder import RunFolder
 
 _BY_WINDOW = ("test_examples", "fgt", "fgt_error", "best_checkpoint", "final_loss")
+_BY_WINDOW += ("fgt_crossfit", "fgt_crossfit_error", "next_loss", "current_loss", "backward_change")
+_BY_WINDOW += ("accuracy", "accuracy_forgetting")
 
 
 class Run:
@@ -31,13 +33,25 @@ class Run:
         self.keys = dotted(self.config)
         self.record = folder.record()
         self.command: str = self.record.get("command", "fit")
+        former = "masked_lm" if self.keys.get("model") == "MaskedLM" else None  # format 1 named no task
+        self.task: str | None = self.record.get("task", former)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    @cached_property
+    def baseline(self) -> Run | None:
+        """The finished run without defences in `baseline/`, if there is one."""
+        folder = RunFolder(self.path / "baseline")
+        return Run(folder) if folder.finished else None
+
+    def by_window(self, name: str) -> np.ndarray:
+        """The summary's `NAME_by_window`, with NaN for what is missing."""
+        return np.array(self.summary.get(f"{name}_by_window", [None] * (self.losses.shape[1] - 1)), float)
+
     @property
     def fgt(self) -> pd.DataFrame:
-        """The closing table: FgT by window, with its standard error, best checkpoint and final loss."""
+        """FgT by window, with its standard error, best checkpoint, final loss and the run's other measures."""
         names = [name for name in _BY_WINDOW if f"{name}_by_window" in self.summary]
         table = pd.DataFrame({name: self.summary[f"{name}_by_window"] for name in names}, dtype=float)
         table = table.astype(

@@ -85,3 +85,11 @@ def test_warnings_name_the_flag_that_helps():
     assert "window 1 raised that window's own test loss by 1.00" in spike
     (dominant,) = instability(steady, errors, rounds(weight=0.72))
     assert "72%" in dominant and "--federated.max_examples_per_device" in dominant
+
+
+def test_a_large_device_now_and_then_is_no_warning_unless_the_loss_spikes():
+    steady, errors = np.array(LOSSES[:1] * 4), np.full(3, 0.01)
+    assert instability(steady, errors, rounds(weight=0.45, cohort=7)) == []
+    once = [*rounds(weight=0.72)[:1], *rounds()[1:]]
+    assert instability(steady, errors, once) == []
+    assert "dominates 1 of 3" in instability(np.array(LOSSES), errors, once)[1]
