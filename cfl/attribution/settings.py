@@ -22,8 +22,8 @@ class AttributionConfig:
         rule: How each round's path is integrated.
         probe_size: Test examples of each window whose loss is tracked. Null takes all that are affordable:
             2e9 / the model's parameters, and at least 256.
-        tolerance: The adaptive rule refines a round whose relative residual is above this.
-        noise_tolerance: But not while the residual is below this part of the round's sampling error.
+        tolerance: The adaptive rule refines a round whose relative residual is above this. By layer, the residual
+            must also be above 100 × this many standard errors of the round's change.
         save_steps: Keep each round's delta and path-averaged gradients in steps/: 4 × (1 + windows) bytes for
             each parameter and round.
         words: Store the change in each word's loss in words.parquet. It needs none of the keys above.
@@ -35,7 +35,6 @@ class AttributionConfig:
     rule: Literal["left", "trapezoid", "adaptive"] = "adaptive"
     probe_size: int | None = None
     tolerance: float = 0.001
-    noise_tolerance: float = 0.1
     save_steps: bool = False
     words: bool = True
     word_min_devices: int = 5
@@ -50,4 +49,4 @@ class AttributionConfig:
 
     def __post_init__(self) -> None:
         at_least(1, "attribution", self, "probe_size", "word_min_devices")
-        at_least(0, "attribution", self, "tolerance", "noise_tolerance")
+        at_least(0, "attribution", self, "tolerance")

@@ -19,7 +19,7 @@ from cfl.attribution.groups import group_of
 from cfl.attribution.integral import Shares
 from cfl.attribution.probe import standard_error
 from cfl.attribution.settings import AttributionConfig
-from cfl.attribution.slopes import SlopeIntegral, Step
+from cfl.attribution.slopes import SlopeIntegral
 from cfl.attribution.steps import save_gradients
 from cfl.attribution.tables import Record, write_attribution
 from cfl.attribution.windows import WindowProbes
@@ -34,6 +34,9 @@ from cfl.metrics.sampling import clustered_mean
 
 log = logging.getLogger(__name__)
 
+NOISE_TOLERANCES = 100
+"""At the default tolerance, a residual below a tenth of its step's standard error is not worth refining."""
+
 
 class FederatedAttribution(Callback):
     """Tracks a probe of every window from checkpoint 1 on, since any of them may turn out to be its best."""
@@ -42,6 +45,8 @@ class FederatedAttribution(Callback):
         self.config, self.simulation = config, simulation
         self.devices = DeviceSplit(simulation) if config.by_device else None
         self._saved: dict[str, Any] = {}
+        self._ends: dict[int, Tensor] = {}
+        """Where gradients are needed: each probe's at the end of the path so far."""
 
     def on_fit_start(self, run: LiveRun) -> None:
         config, engine, saved = self.config, self.simulation.engine, self._saved
@@ -49,8 +54,9 @@ class FederatedAttribution(Callback):
         size = config.probe_rows(parameters, len(keys))
         self.probes = WindowProbes(engine, run.ranks, run.state.losses.held_out(), size, keys)
         numbers, self.groups = pd.factorize(np.array([group_of(name) for name in run.weights.tensors]))
-        # A run that began in format 1 goes on by the rule that it began with.
-        noise = 0.0 if run.state.draws_by_number else config.noise_tolerance
+        # Devices' shares and saved steps come with no error, and a run of format 1 keeps the rule it began with.
+        strict = config.by_device or config.save_steps or run.state.draws_by_number
+        noise = 0.0 if strict else NOISE_TOLERANCES * config.tolerance
         self.integral = SlopeIntegral(
             self.probes.read, self.probes.counts, numbers, config.rule, config.tolerance, noise
         )
@@ -80,19 +86,28 @@ class FederatedAttribution(Callback):
             # Devices have shares even where their deltas cancel.
             if round is not None or not torch.equal(before, self._at):
                 self.integral.step(window, before, self._at)
+                starts, self._ends = self._ends, {}
                 if self.config.save_steps or (self.devices and round):
-                    self._use_gradients(run, round, before, self.integral.close(self._at))
+                    self._use_gradients(run, round, before, starts)
             if closing:
                 self.integral.close(self._at)
         finally:
             run.weights.load(trained)
 
-    def _use_gradients(self, run: LiveRun, round: Round | None, before: Tensor, steps: list[Step]) -> None:
+    def _use_gradients(
+        self, run: LiveRun, round: Round | None, before: Tensor, starts: dict[int, Tensor]
+    ) -> None:
         """Each probe's gradient, averaged over the points that gave its shares: a copy of the weights for each."""
+        steps = self.integral.close(self._at)
         delta, gradients = self._at - before, before.new_zeros(len(steps), len(before))
         for step, total in zip(steps, gradients, strict=True):
             for position, weight in step.nodes.items():
-                total.add_(self.probes.gradient(before.add(delta, alpha=position), step.probe), alpha=weight)
+                if (gradient := starts.pop(step.probe, None) if position == 0 else None) is None:
+                    point = self._at if position == 1 else before.add(delta, alpha=position)
+                    gradient = self.probes.gradient(point, step.probe)
+                if position == 1:
+                    self._ends[step.probe] = gradient
+                total.add_(gradient, alpha=weight)
         if self.config.save_steps and run.ranks.is_rank_zero:
             done = sum(s.steps for (probe, _), s in self.integral.shares.items() if probe == steps[0].probe)
             by_probe = {step.probe: gradient for step, gradient in zip(steps, gradients, strict=True)}

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from cfl.metrics.fgt import best_checkpoint, ratio
-from cfl.metrics.sampling import Measured, clustered_mean
+from cfl.metrics.sampling import Measured, clustered_mean, freedom, jackknife_variance
 from cfl.runtime import rng
 
-SPLITS = 16
-"""Cross-fitting is repeated on this many halvings of the devices."""
+FOLDS, SPLITS = 5, 16
+"""Cross-fitting splits the devices into this many folds, this many times."""
 LEAST_LEARNED_NATS = 0.01
 
 
@@ -51,26 +51,24 @@ class HeldOut:
         return self.change(self.best(window), self.last, window)
 
     def crossfit(self, window: int | None = None) -> Measured:
-        """FgT with each half of the devices measured against the checkpoint that is best on the other half.
+        """FgT with each fold of devices measured against the checkpoint that is best on the other folds.
 
-        The value is the mean over halvings. The variance is that of one halving, which is larger than their
-        mean's and so leaves room for the choice.
+        The value is the mean over repeated splits. The variance is their mean variance plus their spread, as in
+        Chernozhukov et al., "Double/debiased machine learning for treatment and structural parameters".
         """
-        if self.best(window) is None:
-            return Measured()
         rows = self._rows(window)
-        sums, (counts, clusters) = self.sums[:, rows], self._sizes(rows)
-        names, cluster = np.unique(clusters, return_inverse=True)
-        if len(names) < 2:
+        names, cluster = np.unique(self.clusters[rows], return_inverse=True)
+        if self.best(window) is None or len(names) < 2:
             return Measured()
-        results = []
-        for split in range(SPLITS):
-            half = (rng.generator("cross-fit", split).permutation(len(names)) % 2)[cluster]
-            chosen = 1 + (sums[1:-1] @ np.column_stack([half, 1 - half])).argmin(0)
-            changes = sums[-1] - sums[chosen[half], np.arange(len(half))]
-            results.append(clustered_mean(changes, counts, cluster))
-        value, variance = np.mean([(each.value, each.error**2) for each in results], axis=0)
-        return Measured(float(value), float(np.sqrt(variance)), results[0].freedom)
+        sums = np.array([np.bincount(cluster, by_row) for by_row in self.sums[1:, rows]])
+        counts, each = np.bincount(cluster, self.counts[rows]), np.arange(len(names))
+        folds = rng.generator("cross-fit").permuted(np.tile(each % FOLDS, (SPLITS, 1)), axis=1)
+        chosen = (sums[:-1] @ (folds[..., None] != np.arange(FOLDS))).argmin(1)
+        changes = sums[-1] - sums[np.take_along_axis(chosen, folds, 1), each]
+        values = changes.sum(1) / counts.sum()
+        variance = jackknife_variance((changes - values[:, None] * counts) / (counts.sum() - counts)).mean()
+        error = float(np.sqrt(variance + values.var()))
+        return Measured(float(values.mean()), error, freedom(counts / counts.sum()))
 
     def backward_change(self) -> Measured:
         """The final loss minus that just after the window was learned: a mean over all windows but the last."""

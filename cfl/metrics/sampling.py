@@ -54,13 +54,16 @@ def clustered_mean(
     if weights.max() == 1:  # a stratum with one cluster says nothing of its own spread
         return Measured(float(means.mean()))
     moves = np.bincount(cluster, (sums - counts * means[stratum]) / (totals[stratum] - counts)) / layers
-    variance = (size - 1) / size * (moves**2).sum()
-    return Measured(
-        float(means.mean()), math.sqrt(variance), _freedom(np.bincount(cluster, weights) / layers)
-    )
+    error = math.sqrt(jackknife_variance(moves))
+    return Measured(float(means.mean()), error, freedom(np.bincount(cluster, weights) / layers))
 
 
-def _freedom(weights: np.ndarray) -> float:
-    """n − 1 for n equal clusters, and fewer where some are large."""
+def jackknife_variance(moves: np.ndarray) -> np.ndarray:
+    """From how far a mean moves when each cluster, on the last axis, is left out."""
+    return (moves**2).sum(-1) * (1 - 1 / moves.shape[-1])
+
+
+def freedom(weights: np.ndarray) -> float:
+    """From each cluster's part of all terms: n − 1 for n equal clusters, and fewer where some are large."""
     leverage = weights**2 / (1 - weights)
     return float(1 / ((weights**2).sum() + leverage.sum() ** 2 - (leverage**2).sum()))

@@ -127,9 +127,10 @@ def test_the_command_prints_the_closing_table(tmp_path, capsys, caplog):
     caplog.set_level("INFO", "cfl")
     assert main(["fit", *flags(SMALL_TEXT_RUN), "--attribution.enabled", "--out_dir", str(tmp_path)]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
-    header, first, *_ = capsys.readouterr().out.strip().splitlines()
-    assert "layers most to blame" in header
-    assert first.split()[2:4] == [
+    header, first, *_, last = capsys.readouterr().out.strip().splitlines()
+    assert "forgotten" in header and last.endswith(f"cfl report {tmp_path}")
+    assert first.split()[:2] == ["1", "2024-01-01"]
+    assert first.split()[-3:-1] == [
         f"{summary['fgt_by_window'][0]:+.4f}",
         f"{summary['fgt_error_by_window'][0]:.4f}",
     ]
