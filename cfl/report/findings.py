@@ -10,6 +10,8 @@ from cfl.report import views, wording
 from cfl.runs.run import Run
 
 MOST_NAMED = {"word": 6, "group": 3}
+MINOR = 0.05
+"""A sentence leaves out what is below this part of the largest, however sure it is."""
 NO_ATTRIBUTION = "To see which layers forgot, run with --attribution.enabled true."
 TOO_LITTLE = (
     "It learned too little for the absence of forgetting to mean anything. Train more: raise "
@@ -85,6 +87,7 @@ def _named(runs: Sequence[Run], read: Callable[[Run], pd.DataFrame], name: str, 
         .agg(runs=(value, "size"), mean=(value, "mean"), window=("window", "first"))
     )
     found = found[found.runs > len(tables) / 2].nlargest(MOST_NAMED[name], "mean")
+    found = found[found["mean"] >= MINOR * found["mean"].max()]
     return ", ".join(
         f"{row.Index or '(none)'} ({row.mean:+.3f}{f', window {row.window}' if len(tables) == 1 else ''})"
         for row in found.itertuples()

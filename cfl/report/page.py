@@ -195,4 +195,4 @@ def _of_one_run(run: Run, suffix: str) -> list[Table]:
 
 
 def _number(value: Any, spec: str) -> str:
-    return "–" if pd.isna(value) else show(Estimate.of([value]), spec)
+    return "–" if pd.isna(value) else format(value, spec)

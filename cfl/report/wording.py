@@ -44,13 +44,14 @@ def forgetting(run: Run) -> list[str]:
 
 
 def dates(run: Run) -> list[str]:
-    """Where each window starts, or its label; empty where the data has neither."""
+    """Where each window starts, or its label; empty where that says no more than its number."""
     windows: list[dict[str, Any]] = []
     if isinstance(described := (run.record.get("data") or {}).get("windows"), list):
         windows = [each for each in described if isinstance(each, dict)]
     count = run.losses.shape[1] - 1
     names = [str(window.get("start") or window.get("label") or "") for window in windows]
-    return names if len(names) == count else [""] * count
+    telling = len(names) == count and names != [str(number) for number in range(1, count + 1)]
+    return names if telling else [""] * count
 
 
 def _by_accuracy(run: Run) -> bool:

@@ -31,7 +31,7 @@ def fit(out_dir, seed=0, **keys):
         "data": data | {"start": "1", "windows": 3, "seed": seed},
         "model": {"name": "scratch:nano", "dropout": 0.0},
         "warmup": {"epochs": 15, "lr": 0.01},
-        "federated": {"rounds_per_window": 3, "cohort_size": 12, "client_lr": 0.3, "engine": "reference"},
+        "federated": {"rounds_per_window": 3, "cohort_size": 12, "client_lr": 0.3},
         "attribution.enabled": True,
         "wandb.mode": "disabled",
     }

@@ -96,6 +96,7 @@ def text_run(tmp_path_factory):
         "wandb.group": "g",
         "attribution.by_device": True,
         "attribution.probe_size": 8,
+        "attribution.word_min_devices": 2,
     }
     run = cfl.fit(SMALL_TEXT_RUN | keys, out_dir=tmp_path_factory.mktemp("text") / "run")
     return run.path, Logged(run.path), run
@@ -137,7 +138,13 @@ def test_a_run_logs_its_axes_curves_config_and_tables(text_run):
         curve = logged.series("window", f"fgt/window_{window:02d}")
         assert (len(curve), curve[0], curve[-1]) == (3, (1, 0), (3, pytest.approx(fgt)))
     assert logged.series("window", "fgt/mean")[-1][1] == pytest.approx(summary["fgt_mean"])
-    assert logged.summary["fgt_pooled"] == summary["fgt_pooled"]
+    for key in ("fgt_pooled", "fgt_crossfit_pooled", "backward_change", "current_loss", "learned_too_little"):
+        assert logged.summary[key] == summary[key]
+    for name in ("next", "current"):
+        points = [value for _, value in logged.series("window", f"loss/{name}")]
+        assert points == pytest.approx(summary[f"{name}_loss_by_window"])
+    crossfit = [row["fgt_crossfit"] for row in logged.table("tables/fgt_by_window")]
+    assert crossfit[:-1] == pytest.approx(summary["fgt_crossfit_by_window"])
     assert (logged.config["strategy"], logged.config["buffer_size"]) == ("approximate uniform", 4)
     assert logged.config["federated"]["cohort_size"] == 7
 
@@ -148,12 +155,14 @@ def test_a_run_logs_its_axes_curves_config_and_tables(text_run):
     assert by_layer == pytest.approx(run.table("attribution_fgt").contribution.tolist())
 
 
-def test_no_device_id_or_console_text_is_sent(text_run):
+def test_no_device_id_word_or_console_text_is_sent(text_run):
     path, logged, run = text_run
     assert run.table("attribution_devices").device_id.str.startswith("device-").all()
     sent = [*logged.paths, *(file for file in path.glob("wandb/offline-run-*/files/**/*") if file.is_file())]
     assert {file.suffixes[0] for file in sent} == {".wandb", ".table"}
     assert not any(b"device-" in file.read_bytes() for file in sent)
+    words = [f'"{word}"'.encode() for word in run.table("words").word]
+    assert words and not any(word in file.read_bytes() for file in sent for word in words)
     assert not logged.of("output_raw") + logged.of("output")
 
 

@@ -28,7 +28,7 @@ def test_a_worked_run(tmp_path):
 def test_a_window_without_test_data_is_missing_not_zero(tmp_path):
     (study,) = studies_in(write_run(tmp_path / "run", counts=(10, 0, 10)))
     assert study.measures[study.runs[0]]["fgt_mean"] == -0.75
-    assert tables.to_csv(views.by_window(study.runs[0])).splitlines()[2] == '"2",,,,'
+    assert tables.to_csv(views.by_window(study.runs[0])).splitlines()[2] == '"2"' + "," * 11
 
 
 def test_rcp_is_against_the_static_run_of_the_same_population(tmp_path):
