@@ -31,7 +31,7 @@ class GaussLegendre(cfl.Callback):
         delta = round.after - round.before
         for node, weight in zip(*np.polynomial.legendre.leggauss(4), strict=True):
             run.weights.load(round.before + (node + 1) / 2 * delta)
-            for probe, positions in watched.positions.items():
+            for probe, positions in watched.probes.positions.items():
                 gradient = watched.simulation.engine.gradient(run.data.partition.test.rows[positions])[1]
                 for name, part in run.weights.views(gradient.double() * delta).items():
                     self.shares[probe, round.window, name] += weight / 2 * float(part.sum())
@@ -77,7 +77,12 @@ def main():
         "each window's FgT": errors(since_best(shares), since_best(totals), ["probe"]),
     }
     print(pd.DataFrame(results).T.round(3).to_string())
-    print(f"Gradients per probe and round: {totals.gradients.sum() / totals.steps.sum():.2f}")
+    noise = run.table("attribution_fgt").groupby("probe").standard_error.max()
+    residuals = since_best(totals).groupby("probe").residual.sum().abs()
+    print(
+        f"Largest residual of a window's FgT, in its largest standard error: {(residuals / noise).max():.3f}"
+    )
+    print(f"Points per probe and round: {totals.gradients.sum() / totals.steps.sum():.2f}")
 
 
 if __name__ == "__main__":

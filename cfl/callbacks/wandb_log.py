@@ -141,7 +141,7 @@ def _checkpoint_point(losses: np.ndarray, checkpoint: int) -> dict[str, float]:
 
 def _scores_point(losses: Losses, checkpoint: int) -> dict[str, float]:
     """The task's further scores, such as `accuracy/window_01` and `accuracy/pooled`."""
-    point = {}
+    point: dict[str, float] = {}
     for name in losses.scores:
         sums, counts = (each[checkpoint] for each in losses.totals(name))
         point |= {f"{name}/window_{w:02d}": float(mean) for w, mean in enumerate(ratio(sums, counts), 1)}

@@ -11,6 +11,7 @@ from cfl.engines.base import Engine
 from cfl.federated.evaluation import Losses, mask_keys
 from cfl.metrics.blame import changes_by_label
 from cfl.metrics.held_out import HeldOut
+from cfl.tasks.text import TextTask
 
 
 def word_table(
@@ -18,7 +19,7 @@ def word_table(
 ) -> pd.DataFrame | None:
     """words.parquet, or None if the task has no words."""
     rows, best, last = losses.term_rows, losses.best_terms, losses.last_terms
-    if rows is None or best is None or last is None or not hasattr(engine.task, "words"):
+    if rows is None or best is None or last is None or not isinstance(engine.task, TextTask):
         return None
     words = np.concatenate(
         [engine.task.words(engine.data, losses.index.rows, key) for key in mask_keys(engine)]

@@ -16,9 +16,11 @@ from cfl.errors import require
 from cfl.metrics.fgt import fgt_curves, ratio
 from cfl.runs.folder import RunFolder
 
-_BY_WINDOW = ("test_examples", "fgt", "fgt_error", "best_checkpoint", "final_loss")
-_BY_WINDOW += ("fgt_crossfit", "fgt_crossfit_error", "next_loss", "current_loss", "backward_change")
-_BY_WINDOW += ("accuracy", "accuracy_forgetting")
+_BY_WINDOW = (
+    *("test_examples", "fgt", "fgt_error", "best_checkpoint", "final_loss"),
+    *("fgt_crossfit", "fgt_crossfit_error", "next_loss", "current_loss", "backward_change"),
+    *("accuracy", "accuracy_forgetting"),
+)
 
 
 class Run:

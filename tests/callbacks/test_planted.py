@@ -1,5 +1,8 @@
 """Faults that are planted are named, and nothing is named without one."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ import pytest
 import cfl
 from cfl.attribution.groups import group_of
 from cfl.report.closing import closing_screen
+from tests.toy import SMALL_TEXT_RUN, flags
 
 VANISHED, LATER, STEADY = ["tulip", "daisy"], ["hedge", "lawn"], ["lamp", "oven"]
 
@@ -76,6 +80,29 @@ def test_words_groups_and_layers_each_add_up_to_the_windows_fgt(tmp_path):
 def test_words_can_be_turned_off(tmp_path):
     run = fit(tmp_path, attribution={"words": False, "enabled": False})
     assert run.folder.has_table("groups") and not run.folder.has_table("words")
+
+
+@pytest.mark.slow
+def test_two_ranks_find_the_same_words_and_errors(tmp_path):
+    keys = SMALL_TEXT_RUN | {
+        "attribution.enabled": True,
+        "attribution.word_min_devices": 2,
+        "data.test_masks": 2,
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "cfl.cli",
+        "fit",
+        *flags(keys),
+        "--fabric.devices=2",
+        f"--out_dir={tmp_path}/2",
+    ]
+    subprocess.run(command, check=True, timeout=300)
+    one, two = cfl.fit(keys, out_dir=tmp_path / "1"), cfl.load_run(tmp_path / "2")
+    for name in ("words", "attribution_fgt"):
+        assert len(one.table(name))
+        pd.testing.assert_frame_equal(one.table(name), two.table(name), atol=1e-4)
 
 
 class OnlyEmbeddings(cfl.Defence):
