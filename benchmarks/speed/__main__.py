@@ -161,8 +161,8 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("command", nargs="?", choices=commands, default="round")
-    parser.add_argument("--model", nargs="+", choices=MODELS, help="default: both for round, else 2-layer")
-    parser.add_argument("--devices", type=int, help="the cohort; default: 100 for 2-layer, 10 for base")
+    parser.add_argument("--model", nargs="+", choices=MODELS, help="default: all but miniature for round, else 2-layer")
+    parser.add_argument("--devices", type=int, help="the cohort; default: 100 for 2-layer, else 10")
     parser.add_argument("--only", nargs="+", help="some contenders, variants or tricks; default: all")
     parser.add_argument(
         "--repeats", type=int, default=3, help="Flower runs once, as does a reference that --only omits"
@@ -181,9 +181,9 @@ def main() -> None:
     torch.set_num_threads(1)
 
     same, autocast = True, torch.bfloat16 if args.precision == "bf16-mixed" else None
-    for model in args.model or (MODELS if args.command == "round" else ["2-layer"]):
+    for model in args.model or (list(MODELS)[:-1] if args.command == "round" else ["2-layer"]):
         devices = args.devices or MODELS[model].devices
-        print(f"\n{args.command}: {model} BERT, {args.accelerator}, {args.precision}\n")
+        print(f"\n{args.command}: {model}, {args.accelerator}, {args.precision}\n")
         workload = replace(MODELS[model], devices=devices, accelerator=args.accelerator, autocast=autocast)
         same &= commands[args.command](workload, args)
     if not same:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.speed.measure import Meter
-from benchmarks.speed.workload import LR, Workload
+from benchmarks.speed.workload import LR, PAD, Workload
 from cfl.engines.base import Engine
 from cfl.engines.jobs import DeviceJob
 from cfl.engines.penalties import NormPull
 from cfl.engines.select import select_engine
-from cfl.tasks.masked_lm import MaskedLM
+from cfl.tasks.causal_lm import CausalLM
+from cfl.tasks.text import TextTask
 
 Batch = dict[str, Tensor]
 PROBES, PROBE_ROWS = 10, 128
@@ -67,22 +68,25 @@ def gradient(choice: str, workload: Workload, meter: Meter) -> Tensor:
 
 def batches(workload: Workload, job: DeviceJob) -> list[Batch]:
     """A device's batches, masked, each padded to its own longest example, and already on the accelerator."""
-    return [
-        {
-            name: tensor.to(workload.accelerator)
-            for name, tensor in workload.data.batch(step.rows, step.key).items()
-        }
-        for step in job.steps
-    ]
+    pack = workload.data.table.shifted if workload.is_causal else None
+    padded = (pack(step.rows).padded(PAD) if pack else workload.data.batch(step.rows, step.key) for step in job.steps)
+    return [{name: tensor.to(workload.accelerator) for name, tensor in batch.items()} for batch in padded]
 
 
-def loss(module: MaskedLM, batch: Batch, masked_head: bool) -> Tensor:
-    """Hugging Face's own loss, or the same loss with the head run at masked positions only."""
-    return module.training_step(batch, 0) if masked_head else module.net(**batch).loss
+def loss(module: TextTask, batch: Batch, masked_head: bool) -> Tensor:
+    """Hugging Face's own loss, or the same loss with the head run at scored positions only."""
+    if masked_head:
+        return module.training_step(batch, 0)
+    shifted = {"shift_labels": batch["labels"], "use_cache": False} if isinstance(module, CausalLM) else {}
+    return module.net(**batch, **shifted).loss
 
 
-def local_sgd(workload: Workload, module: MaskedLM, own: Iterable[Batch], masked_head: bool) -> None:
-    optimizer = torch.optim.SGD(module.train().parameters(), LR)
+def trained(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def local_sgd(workload: Workload, module: TextTask, own: Iterable[Batch], masked_head: bool) -> None:
+    optimizer = torch.optim.SGD(trained(module.train()), LR)
     for batch in own:
         optimizer.zero_grad()
         with torch.autocast(workload.accelerator, workload.autocast, enabled=workload.autocast is not None):
@@ -92,13 +96,13 @@ def local_sgd(workload: Workload, module: MaskedLM, own: Iterable[Batch], masked
 
 
 def flat(module: nn.Module) -> Tensor:
-    return nn.utils.parameters_to_vector(module.parameters()).detach()
+    return nn.utils.parameters_to_vector(trained(module)).detach()
 
 
 def stock_loop(workload: Workload, meter: Meter) -> Tensor:
     """What users write: reset the model, train it on padded batches, and add the weighted difference."""
     module = workload.module()
-    parameters = [parameter.detach() for parameter in module.parameters()]
+    parameters = [parameter.detach() for parameter in trained(module)]
     server = [parameter.clone() for parameter in parameters]
 
     def run(jobs: list[DeviceJob], meter: Meter) -> Tensor:

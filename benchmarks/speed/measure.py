@@ -13,11 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
 from benchmarks.speed.workload import Workload
+from cfl.engines.fast import products
 
 
 @dataclass
@@ -104,13 +106,18 @@ def _run(contender: Contender, workload: Workload, path: Path) -> Meter:
 
 
 def limit(workload: Workload, meter: Meter) -> None:
-    """The needed FLOPs at the rate of a 2048² matrix product: the best of 8."""
+    """The needed FLOPs at the best rate of a 2048² product: of 4 tries each by MKL, oneDNN and OpenBLAS."""
     matrix = torch.randn(2048, 2048).to(workload.accelerator, workload.autocast or workload.dtype)
     out, best = torch.zeros_like(matrix), 0.0
-    products = 200 if workload.accelerator == "cuda" else 1
-    for _ in range(8):
+    libraries: list[Callable[[], object]] = [lambda: torch.mm(matrix, matrix, out=out)]
+    if matrix.is_cpu and matrix.itemsize > 2:
+        libraries.append(lambda: np.matmul(matrix.numpy(), matrix.numpy(), out=out.numpy()))
+    if matrix.is_cpu and matrix.dtype == torch.float32 and products.has_onednn():
+        libraries.append(lambda: products.onednn(matrix, matrix.T))
+    repeats = 1 if matrix.is_cpu else 200
+    for multiply in libraries * 4:
         with meter.timing():
-            for _ in range(products):
-                torch.mm(matrix, matrix, out=out)
-        best = max(best, products * 2 * 2048**3 / meter.seconds)
+            for _ in range(repeats):
+                multiply()
+        best = max(best, repeats * 2 * 2048**3 / meter.seconds)
     meter.seconds = workload.needed_flops() / best

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.speed.contenders import Batch, batches, flat, loss
+from benchmarks.speed.contenders import Batch, batches, flat, loss, trained
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import BATCH_SIZE, LR, Workload
 from cfl.engines.jobs import DeviceJob
@@ -61,7 +61,7 @@ def pfl_round(masked_head: bool, workload: Workload, meter: Meter) -> Tensor:
         devices, turns = [Device(job) for job in jobs], itertools.cycle(range(len(jobs)))
         population = FederatedDataset(devices.__getitem__, turns.__next__)
         backend = SimulatedBackend(population, population, postprocessors=[WeightByDatapoints()])
-        central = torch.optim.SGD(net.parameters(), central_lr)
+        central = torch.optim.SGD(trained(net), central_lr)
         model = PyTorchModel(net, torch.optim.SGD, central, amp_dtype=workload.autocast)
         rounds = NNAlgorithmParams(1, evaluation_frequency=1, train_cohort_size=len(jobs), val_cohort_size=0)
         local = NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=BATCH_SIZE)

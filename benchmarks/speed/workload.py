@@ -1,4 +1,4 @@
-"""One FedAvg round of a randomly initialised masked LM on synthetic devices. All of it is seeded."""
+"""One FedAvg round of a randomly initialised language model on synthetic devices. All of it is seeded."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from cfl.engines.base import LocalTraining
 from cfl.engines.jobs import DeviceJob, LocalStep
 from cfl.runtime import rng
 from cfl.runtime.modes import seeded
+from cfl.tasks.causal_lm import CausalLM
+from cfl.tasks.loading import with_dropout
 from cfl.tasks.masked_lm import MaskedLM
+from cfl.tasks.text import TextTask
 
 PAD, START, END, MASK, ORDINARY = 0, 1, 2, 3, 4
 BATCH_SIZE, LR = 16, 0.01
@@ -40,6 +43,10 @@ class Workload:
     devices: int
     vocab_size: int = 30_522
     kind: str = "bert"
+    inner: int | None = None
+    """The feed-forward width; None is 4 × width."""
+    key_heads: int | None = None
+    lora_rank: int | None = None
     median_examples: int = 20
     replayed: int = 0
     """Examples added to every device."""
@@ -91,35 +98,49 @@ class Workload:
     def training(self) -> LocalTraining:
         return LocalTraining(LR, self.clip_norm, self.autocast)
 
-    def module(self) -> MaskedLM:
-        options: dict[str, Any] = {
-            "hidden_size": self.width,
-            "vocab_size": self.vocab_size,
-            "pad_token_id": PAD,
-        }
+    @property
+    def is_causal(self) -> bool:
+        return self.kind in ("gpt2", "llama")
+
+    def module(self) -> TextTask:
+        inner = {"distilbert": "hidden_dim", "gpt2": "n_inner"}.get(self.kind, "intermediate_size")
+        options: dict[str, Any] = {"hidden_size": self.width, inner: self.inner or 4 * self.width}
         options |= {"num_hidden_layers": self.layers, "num_attention_heads": self.heads}
-        if self.kind == "distilbert":
-            options |= {
-                "hidden_dim": 4 * self.width,
-                "dropout": self.dropout,
-                "attention_dropout": self.dropout,
-            }
-        else:
-            options |= {"intermediate_size": 4 * self.width, "hidden_dropout_prob": self.dropout}
-            options |= {"attention_probs_dropout_prob": self.dropout}
+        options |= {"vocab_size": self.vocab_size, "pad_token_id": PAD, "tie_word_embeddings": True}
+        options |= {"bos_token_id": START, "eos_token_id": END} if self.is_causal else {}
+        options |= {"num_key_value_heads": self.key_heads} if self.key_heads else {}
+        config = with_dropout(transformers.AutoConfig.for_model(self.kind, **options), self.dropout)
+        task = CausalLM if self.is_causal else MaskedLM
         with seeded(0, torch.device("cpu")):
-            config = transformers.AutoConfig.for_model(self.kind, **options)
-            net = transformers.AutoModelForMaskedLM.from_config(config)
-        return MaskedLM.wrap(net).to(self.accelerator, self.dtype)
+            module = task.wrap(task.auto_class.from_config(config), lora_rank=self.lora_rank)
+            for name, parameter in module.named_parameters():
+                if "lora_B" in name:  # as after some training, so that A moves too
+                    torch.nn.init.normal_(parameter, std=0.01)
+        return module.to(self.accelerator, self.dtype)
 
     def needed_flops(self) -> int:
-        """The products that no method can avoid, with the last layer computed only where it is read."""
-        steps = [step for job in self.jobs for step in job.steps]
+        """The products that no method can avoid: 6 FLOPs for each trained weight that a token meets, 4 if frozen.
+
+        A masked LM's last layer counts only where it is read.
+        """
+        steps, width = [step for job in self.jobs for step in job.steps], self.width
         tokens = sum(self.data.work(step.rows) for step in steps)
-        masked = sum(int(self.data.targets(step.rows, step.key).sum()) for step in steps)
-        square = self.width**2
-        per_masked = 11 * square + self.vocab_size * self.width
-        return 6 * (tokens * (12 * (self.layers - 1) + 2) * square + masked * per_masked)
+        if not self.is_causal:
+            masked = sum(int(self.data.targets(step.rows, step.key).sum()) for step in steps)
+            per_masked = 11 * width**2 + self.vocab_size * width
+            return 6 * (tokens * (12 * (self.layers - 1) + 2) * width**2 + masked * per_masked)
+        keys, inner = width * (self.key_heads or self.heads) // self.heads, self.inner or 4 * width
+        outputs = [width, keys, keys, width, *[inner] * (3 if self.kind == "llama" else 2)]
+        base = width * (self.layers * sum(outputs) + self.vocab_size)
+        adapters = self.layers * (self.lora_rank or 0) * sum(width + each for each in outputs)
+        predicted = tokens - sum(len(step.rows) for step in steps)
+        return predicted * (4 * base + 6 * adapters if adapters else 6 * base)
 
 
-MODELS = {"2-layer": Workload(2, 128, 2, devices=100), "base": Workload(12, 768, 12, devices=10)}
+MODELS = {
+    "2-layer": Workload(2, 128, 2, devices=100),
+    "base": Workload(12, 768, 12, devices=10),
+    "gpt2": Workload(6, 768, 12, devices=10, vocab_size=50_257, kind="gpt2"),
+    "llama-lora": Workload(30, 576, 9, 10, 49_152, "llama", inner=1_536, key_heads=3, lora_rank=8),
+    "miniature": Workload(2, 16, 2, devices=4, vocab_size=100),
+}

@@ -11,17 +11,20 @@ ONEDNN_FLOPS = 2**26
 """oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
 
 
+def has_onednn() -> bool:
+    """Its entry point for float32 is private to torch."""
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+
+
 @cache
 def has_quicker_onednn() -> bool:
-    """`torch.mm` is MKL's, which leaves much of an AMD CPU's AVX-512 unused. oneDNN's entry point is private."""
-    is_amd = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name", ""))
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return (
-        is_amd
-        and wide
-        and torch.backends.mkldnn.is_available()
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+    """`torch.mm` is MKL's, which leaves part of an AMD CPU's AVX-512 unused."""
+    is_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn()
 
 
 def _takes_onednn(a: Tensor, b: Tensor) -> bool:
@@ -33,7 +36,7 @@ def _takes_onednn(a: Tensor, b: Tensor) -> bool:
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a b + bias, as a new matrix."""
     if _takes_onednn(a, b):
-        return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+        return onednn(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
 
 
