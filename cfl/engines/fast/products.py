@@ -7,8 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-ONEDNN_FLOPS = 2**26
-"""oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
+ONEDNN_FLOPS, ONEDNN_WEIGHTS = 2**28, 2**18
+"""oneDNN compiles a kernel for each new shape. A product repays that if it is this large, or if its weights are,
+since a wide model has many layers of one shape."""
 
 
 def has_onednn() -> bool:
@@ -28,7 +29,7 @@ def has_quicker_onednn() -> bool:
 
 
 def _takes_onednn(a: Tensor, b: Tensor) -> bool:
-    large = a.numel() * b.shape[1] * 2 >= ONEDNN_FLOPS and min(*a.shape, b.shape[1]) >= 16
+    large = 2 * len(a) * b.numel() >= ONEDNN_FLOPS or b.numel() >= ONEDNN_WEIGHTS
     dense = a.is_contiguous() and (b.is_contiguous() or b.T.is_contiguous())
     return large and dense and a.is_cpu and a.dtype == torch.float32 and has_quicker_onednn()
 
