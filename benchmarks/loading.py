@@ -3,6 +3,7 @@
     python benchmarks/loading.py                                  # 100,000 and 1 million rows, each format
     python benchmarks/loading.py --rows 10000000 --formats parquet  # 100,000 devices
     python benchmarks/loading.py --rows 2000 --words 1000 10000     # long texts
+    python benchmarks/loading.py --formats csv --against FOLDER     # beside another checkout of cfl
 
 The rows are synthetic: a device for every 100 rows, heavy-tailed activity, unsorted times, and words drawn
 by Zipf's law from 200,000, so that nearly every text is distinct. Each load runs in a process of its own.
@@ -74,8 +75,9 @@ def write(path: Path, rows: int, words: int) -> None:
             writer.write_table(table)
 
 
-def load(path: Path, model_name: str) -> tuple[float, float, int, int]:
+def load(path: Path, model_name: str, checkout: Path) -> tuple[float, float, int, int]:
     """CPU seconds, peak resident bytes, devices and rows."""
+    sys.path.insert(0, str(checkout))
     from cfl.data import building, loading  # noqa: F401  (imports are not timed)
     from cfl.data.text import TextData
 
@@ -99,25 +101,33 @@ def main() -> None:
     parser.add_argument("--words", type=int, nargs="+", default=[8], help="the mean number of words in a row")
     parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
     parser.add_argument("--model", default="scratch:tiny", help="whose tokeniser to use")
+    parser.add_argument(
+        "--against", type=Path, nargs="+", default=[], help="other checkouts to load each file with"
+    )
     options = parser.parse_args()
+    checkouts = {
+        "this": Path(__file__).parents[1],
+        **{path.name: path.absolute() for path in options.against},
+    }
 
     print(
-        "| format | rows | words a row | devices | CPU s | peak MB | cache MB | again: CPU s | again: peak MB |"
+        "| checkout | format | rows | words a row | devices | CPU s | peak MB | cache MB | again: CPU s | again: peak MB |"
     )
-    print("|---" * 9 + "|")
+    print("|---" * 10 + "|")
     for form, rows, words in itertools.product(options.formats, options.rows, options.words):
         with tempfile.TemporaryDirectory() as folder:
-            path, cache = Path(folder) / f"rows.{form}", Path(folder) / "cache"
-            os.environ["CFL_CACHE_DIR"] = str(cache)
+            path = Path(folder) / f"rows.{form}"
             apart(write, path, rows, words)
-            seconds, peak, devices, loaded = apart(load, path, options.model)
-            seconds_again, peak_again, _, _ = apart(load, path, options.model)
-            disk = sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())
-        print(
-            f"| {form} | {loaded:,} | {words:,} | {devices:,} | {seconds:.1f} | {peak / 1e6:,.0f} | {disk / 1e6:,.0f} "
-            f"| {seconds_again:.2f} | {peak_again / 1e6:,.0f} |",
-            flush=True,
-        )
+            for name, checkout in checkouts.items():
+                os.environ["CFL_CACHE_DIR"] = str(cache := Path(folder) / name)
+                seconds, peak, devices, loaded = apart(load, path, options.model, checkout)
+                seconds_again, peak_again, _, _ = apart(load, path, options.model, checkout)
+                disk = sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())
+                print(
+                    f"| {name} | {form} | {loaded:,} | {words:,} | {devices:,} | {seconds:.1f} | {peak / 1e6:,.0f} "
+                    f"| {disk / 1e6:,.0f} | {seconds_again:.2f} | {peak_again / 1e6:,.0f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
