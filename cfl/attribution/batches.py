@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from cfl.attribution.probe import loss_and_gradient, observing, standard_error
+from cfl.attribution.probe import loss_and_gradient, observe, standard_error
 from cfl.errors import CflError, require
 from cfl.runtime.modes import seeded
 from cfl.runtime.weights import Weights
@@ -51,7 +51,7 @@ class BatchProbe:
                 yield sums.sum() / self.count
 
         with self._reading():
-            return loss_and_gradient(self.module, weights, flat, terms)
+            return loss_and_gradient(self.module, weights, flat.clone(), terms)  # a forward pass may edit it
 
     def measure(self, test_set: Iterable[Any] | None) -> dict[str, Any]:
         """The probe's losses by example, and its test set's mean loss, at the module's present weights."""
@@ -64,9 +64,12 @@ class BatchProbe:
 
     def _example_losses(self, batches: Iterable[Any] | None = None) -> tuple[Tensor, Tensor, bool]:
         """Loss sums and counts, of the probe or of other batches, and whether there is one per example."""
-        with self._reading(), observing(self.module, self.module.device), torch.no_grad():
-            source = self.batches if batches is None else self._on_device(batches)
-            parts = [self._sums_and_counts(batch) for batch in source]
+        source = self.batches if batches is None else self._on_device(batches)
+        with self._reading(), torch.no_grad():
+            copies = {name: tensor.clone() for name, tensor in self.module.named_parameters()}
+            parts = observe(
+                self.module, self.module.device, copies, lambda: list(map(self._sums_and_counts, source))
+            )
         require(
             sum(float(counts.sum()) for _, counts in parts) > 0,
             f"{'The test set of ' if batches is not None else 'There is nothing to track: '}{self.name} is "

@@ -25,7 +25,7 @@ from cfl.attribution.batches import BatchProbe, Loss, as_probes, noise
 from cfl.attribution.integral import PathIntegral, PathStep, Rule, check_rule
 from cfl.attribution.series import Series
 from cfl.attribution.steps import save_step
-from cfl.attribution.tracked import TrackedWeights, check_trackable, float_buffers, trainable
+from cfl.attribution.tracked import TrackedWeights, as_used, check_trackable, frozen, resting, trainable
 from cfl.errors import require
 
 Probes = Mapping[Any, Iterable[Any]] | Iterable[Any]
@@ -88,6 +88,7 @@ class ForgettingAttribution(Callback):
         self._start: dict[Any, dict[str, Any]] = {}
         self._end: dict[Any, dict[str, Any]] = {}
         self._restored = False
+        self._frozen_sums: dict[str, float] | None = None  # while a fit runs
 
     def totals(self) -> pd.DataFrame:
         """For each probe: the true change, its attributed part, the residual, the noise and the cost."""
@@ -130,7 +131,7 @@ class ForgettingAttribution(Callback):
             self._probes[name] = BatchProbe(f"probe {name!r}", pl_module, batches, self._loss)
         self._weights = self._weights.to(pl_module.device)
         if not self._shapes:
-            self._unmoved_buffers = float_buffers(pl_module)
+            self._unmoved_buffers = resting(pl_module)
             self._start = self._measure()
         elif self._restored:
             self._refuse_other_probes()
@@ -142,12 +143,20 @@ class ForgettingAttribution(Callback):
             )
         self._restored = False
         self._track(trainable(pl_module))
+        self._frozen_sums = self._sums_of_unfollowed()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if not pl_module.automatic_optimization:
+            self._track(trainable(pl_module))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         self._track(trainable(pl_module))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        if trainer.global_step != self._global_step:
+        """A module that steps by hand may leave `global_step` as it is, so its weights are compared."""
+        if trainer.global_step != self._global_step or (
+            not pl_module.automatic_optimization and self._has_moved()
+        ):
             self._global_step = trainer.global_step
             self._step(trainer)
 
@@ -155,6 +164,27 @@ class ForgettingAttribution(Callback):
         if self._has_moved():
             self._step(trainer)
         self._end = self._measure()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Later callbacks and the module itself may have moved the weights since, as weight averaging does."""
+        if stage != "fit" or (before := self._frozen_sums) is None:
+            return
+        self._frozen_sums = None
+        unfollowed = [
+            name for name, total in self._sums_of_unfollowed().items() if before.get(name, total) != total
+        ]
+        if unfollowed:
+            warnings.warn(
+                f"The frozen parameter {unfollowed[0]} changed in training, and the module has too many to follow. "
+                "Its effect is left in the residual. To attribute it, set its requires_grad.",
+                stacklevel=1,
+            )
+        if unfollowed or self._has_moved():
+            parked = pl_module.device  # the Trainer has put it back on the CPU
+            pl_module.to(trainer.strategy.root_device)
+            self._step(trainer)
+            self._end = self._measure()
+            pl_module.to(parked)
 
     @property
     def state_key(self) -> str:
@@ -198,7 +228,11 @@ class ForgettingAttribution(Callback):
 
     def _track(self, tensors: Mapping[str, Tensor]) -> None:
         """Follow those of `tensors` that are new, from these values on."""
-        if new := {name: tensor for name, tensor in tensors.items() if name not in self._shapes}:
+        if new := {
+            name: tensor
+            for name, tensor in tensors.items()
+            if self._shapes.keys().isdisjoint([name, f"{name}_orig"])
+        }:
             self._shapes |= {name: tuple(tensor.shape) for name, tensor in new.items()}
             values = [tensor.detach().reshape(-1).to(self._weights.device) for tensor in new.values()]
             self._weights = torch.cat([self._weights, *values])
@@ -211,22 +245,27 @@ class ForgettingAttribution(Callback):
         for name, shape in self._shapes.items():
             require(
                 name in weights.tensors and weights.tensors[name].shape == shape,
-                f"The module no longer has {name} in the shape {list(shape)}. Make a new callback for it.",
+                f"The module no longer has {name} in the shape {list(shape)}: it was replaced, resized or "
+                "parametrized. Do that before fit(), and make a new callback.",
             )
         return weights
 
     def _moved_buffers(self) -> dict[str, Tensor]:
-        now = dict(self._module.named_buffers()) if self._unmoved_buffers else {}
+        now = dict(self._module.named_buffers()) | as_used(self._module) if self._unmoved_buffers else {}
         return {
             name: old
             for name, old in self._unmoved_buffers.items()
             if name in now and now[name].shape == old.shape and not torch.equal(now[name], old.to(now[name]))
         }
 
+    def _sums_of_unfollowed(self) -> dict[str, float]:
+        followed = {*self._shapes, *self._unmoved_buffers}
+        tensors = {name: tensor for name, tensor in frozen(self._module).items() if name not in followed}
+        return {name: float(tensor.cpu().nansum(dtype=torch.float64)) for name, tensor in tensors.items()}
+
     def _has_moved(self) -> bool:
-        return not torch.equal(self._present().flat().cpu(), self._weights.cpu()) or bool(
-            self._moved_buffers()
-        )
+        now = self._present().flat().to(self._weights.device)
+        return not torch.equal(now, self._weights) or bool(self._moved_buffers())
 
     def _gradient(self, name: Any, flat: Tensor) -> tuple[float, Tensor]:
         return self._probes[name].loss_and_gradient(self._tracked, flat)

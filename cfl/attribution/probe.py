@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode, redispatch_function
 
+from cfl.attribution.tracked import is_pruned
 from cfl.errors import require
 from cfl.metrics.fgt import paired_error
 from cfl.runtime.modes import evaluating, seeded
@@ -31,30 +33,71 @@ def loss_and_gradient(
     statistics get a gradient like any parameter. The module's tensors, `.grad`, modes and torch's random
     state are left as they were. No terms give a loss of 0 and a gradient of zeros.
     """
-    leaves = {f"module.{name}": view.requires_grad_() for name, view in weights.views(flat.detach()).items()}
+    leaves = {name: view.requires_grad_() for name, view in weights.views(flat.detach()).items()}
 
     def run() -> tuple[float, Tensor]:
         loss, total = 0.0, None
         for term in terms():
             loss += term.item()
             if term.requires_grad:
-                parts = torch.autograd.grad(term, list(leaves.values()), materialize_grads=True)
-                gradient = torch.cat([part.reshape(-1) for part in parts])
+                gradient = torch.cat([part.to_dense().reshape(-1) for part in _gradients(term, leaves)])
                 total = gradient if total is None else total.add_(gradient)
         return loss, torch.zeros_like(flat) if total is None else total
 
-    statistics = _DifferentiableStatistics() if weights.buffers else nullcontext()
-    with observing(module, flat.device), torch.enable_grad(), statistics:
-        pairs = zip(leaves.items(), weights.tensors.values(), strict=True)
-        tensors = {name: leaf.to(tensor.dtype) for (name, leaf), tensor in pairs}
-        return torch.func.functional_call(_Holder(module), tensors, (run,))
+    rescales = any(getattr(part, "max_norm", None) is not None for part in module.modules())
+    with torch.enable_grad(), _Differentiable() if weights.buffers or rescales else nullcontext():
+        tensors = {
+            name: leaf.to(weights.tensors[name].dtype, copy=name in weights.buffers)
+            for name, leaf in leaves.items()
+        }
+        return observe(module, flat.device, tensors, run)
 
 
-@contextmanager
-def observing(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """Dropout and autocast off, and the same random numbers every time, none of them training's."""
-    with evaluating(module), seeded(0, device), torch.autocast(device.type, enabled=False):
-        yield
+def observe(
+    module: nn.Module, device: torch.device, tensors: Mapping[str, Tensor], run: Callable[[], Any]
+) -> Any:
+    """`run()`, with `tensors` in place of the module's own, and with copies of its other buffers.
+
+    Dropout and autocast are off, and the random numbers are the same every time, none of them training's.
+    Attributes that a forward pass sets, such as a pruned weight or a counter, are put back.
+    """
+    buffers = {name: buffer for name, buffer in module.named_buffers() if name not in tensors}
+    given = {
+        name: buffer if nn.parameter.is_lazy(buffer) else buffer.clone() for name, buffer in buffers.items()
+    }
+    parameters = dict(module.named_parameters())
+    for name, tensor in tensors.items():
+        if is_pruned(name, parameters, buffers):
+            given |= {f"{name}_orig": tensor, f"{name}_mask": torch.ones_like(tensor)}
+        else:
+            given[name] = tensor
+    holder, attributes = _Holder(module), [(part, dict(vars(part))) for part in module.modules()]
+    try:
+        with evaluating(holder), seeded(0, device), torch.autocast(device.type, enabled=False):
+            return torch.func.functional_call(holder, {f"module.{n}": t for n, t in given.items()}, (run,))
+    finally:
+        for part, saved in attributes:
+            vars(part).clear()
+            vars(part).update(saved)
+
+
+def _gradients(term: Tensor, leaves: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    """`autograd.grad`, which touches no `.grad`, cannot see into a reentrant checkpoint. `backward` can."""
+    seen, nodes = set(), [term.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    if not any(isinstance(node, BackwardCFunction) and "Checkpoint" in node.name() for node in seen):
+        return torch.autograd.grad(term, list(leaves.values()), materialize_grads=True)
+    others = {leaf: leaf.grad for node in seen if (leaf := getattr(node, "variable", None)) is not None}
+    for leaf in [*others, *leaves.values()]:
+        leaf.grad = None
+    term.backward()
+    parts = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves.values()]
+    for leaf, grad in others.items():
+        leaf.grad = grad
+    return parts
 
 
 def standard_error(
@@ -83,12 +126,26 @@ class _Holder(nn.Module):
     def forward(self, run: Callable[[], Any]) -> Any:
         return run()
 
+    def train(self, mode: bool = True) -> _Holder:
+        """Only the flags: a module's own `train` may change its weights, as LoRA layers that merge do."""
+        for part in self.modules():
+            part.training = mode
+        return self
 
-class _DifferentiableStatistics(TorchFunctionMode):
-    """Spells out normalisation by running statistics, for which torch's own kernels give no gradient."""
+
+class _Differentiable(TorchFunctionMode):
+    """Spells out what torch's own kernels give no gradient for: running statistics, and `max_norm`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            with self:  # a checkpoint runs its forward pass again in there
+                return redispatch_function(func, types, args, kwargs)
+        if func in (F.embedding, F.embedding_bag) and kwargs.get("max_norm") is not None:
+            rows, most = args[1], kwargs["max_norm"]
+            norms = torch.linalg.vector_norm(rows, kwargs["norm_type"], dim=1, keepdim=True)
+            rescaled = rows * torch.where(norms > most, most / (norms + 1e-7), 1.0)
+            return func(args[0], rescaled, *args[2:], **kwargs | {"max_norm": None})
         if func in (F.batch_norm, F.instance_norm):
             given = dict(zip(("input", "running_mean", "running_var"), args, strict=False)) | kwargs
             if not given.get("training") and not given.get("use_input_stats"):

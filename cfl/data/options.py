@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from dateutil.parser import isoparse
+from dateutil.parser import isoparse, parse
 from dateutil.relativedelta import relativedelta
 
 from cfl.errors import CflError, require
@@ -175,12 +175,20 @@ class Windowing:
             return None
         zone = time_zone(self.timezone)
         try:
-            moment = isoparse(self.start.strip()).replace(microsecond=0)
+            text = re.sub(r"^(\d{4})[./-](\d\d?)[./-](\d\d?)\b", _as_iso, self.start.strip())
+            in_words = re.search("[a-z]{3}", text, re.IGNORECASE) and re.fullmatch(r"[\w ,.-]*\d{4}", text)
+            moment = (parse(text, default=datetime(1, 1, 1)) if in_words else isoparse(text)).replace(
+                microsecond=0
+            )
             return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
         except (ValueError, OverflowError) as error:
             raise CflError(
                 f"--data.start {self.start} is not an ISO date. Write it as 2024-01-31 or 2024-01-31T08:00."
             ) from error
+
+
+def _as_iso(date: re.Match[str]) -> str:
+    return "-".join(part.zfill(2) for part in date.groups())
 
 
 @dataclass(frozen=True)
