@@ -63,23 +63,24 @@ def _fit_panels() -> dict[str, list[Any]]:
             _line("FgT, mean over windows", "fgt/mean", "window", "nats"),
             _line("FgT, pooled", "fgt/pooled", "window", "nats"),
             _line("Pooled test loss", "loss/pooled", "window", "nats"),
-            _chart("FgT by window (nats)", "charts/fgt_curves", x="checkpoint", y="fgt", stroke="window"),
-            _chart(
-                "Test loss by window (nats)", "charts/loss_matrix", x="checkpoint", y="loss", stroke="window"
-            ),
+            _lines("FgT by window", r"^fgt/window_\d+$"),
+            _lines("Test loss by window", r"^loss/window_\d+$"),
         ],
         "Where": [
+            _chart("Mean FgT by layer (nats)", "sweep/fgt_by_layer", label="layer", value="contribution"),
+            _chart(
+                "Change in earlier windows' loss, by layer (nats)",
+                "sweep/layers_over_time",
+                x="trained_on",
+                y="contribution",
+                stroke="layer",
+            ),
+            _table("sweep/fgt_by_layer_table"),
+        ],
+        "Where, in each run": [
             _chart(
                 "Mean FgT by layer (nats)", "charts/attribution_by_layer", label="group", value="contribution"
             ),
-            _chart(
-                "Change in earlier windows' loss, by layer (nats)",
-                "charts/attribution_over_time",
-                x="trained_on",
-                y="contribution",
-                stroke="group",
-            ),
-            _table("tables/fgt_by_layer"),
         ],
         "What did best, at what cost": [
             _bars("Final loss (nats)", "final_loss"),
@@ -118,6 +119,19 @@ def _line(title: str, key: str, axis: str, unit: str) -> Any:
     from wandb_workspaces.reports.v2 import LinePlot
 
     return LinePlot(title=title, x=axis, y=[key], title_x=axis, title_y=unit, groupby_rangefunc="stderr")
+
+
+def _lines(title: str, pattern: str) -> Any:
+    from wandb_workspaces.reports.v2 import LinePlot
+
+    return LinePlot(
+        title=title,
+        x="window",
+        metric_regex=pattern,
+        title_x="window",
+        title_y="nats",
+        groupby_rangefunc="stderr",
+    )
 
 
 def _bars(title: str, key: str) -> Any:

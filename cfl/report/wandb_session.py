@@ -37,6 +37,7 @@ _SETTINGS = {
     "finish_timeout_raises": True,
 }
 _NEXT_STEP = "cfl-next-step"
+_NEW_ID = "cfl-id-for-{}"
 
 
 class Session:
@@ -82,10 +83,12 @@ class Session:
         mode = self._mode()
         if mode == "disabled":
             return
+        renamed = self.root / _NEW_ID.format(run_id)
+        run_id = renamed.read_text() if renamed.exists() else run_id
         identity = {"id": run_id, "name": name, "job_type": job_type, "config": dict(config)}
         if mode == "online":
             try:
-                self.run = self._init("online", identity)
+                self.run = self._init_online(identity, renamed)
             except Interrupted:
                 raise
             except Exception as error:
@@ -96,7 +99,7 @@ class Session:
                 self._drop_unsynced(run_id)
                 log.info(f"W&B: {self.run.url}")
                 return
-        self.run = self._init("offline", identity)
+        self.run, run_id = self._init("offline", identity), str(identity["id"])
         self._drop_unsynced(run_id)
         marks = self.root.glob(f"*run-*-{run_id}*/{_NEXT_STEP}")
         self.next_step = max((int(mark.read_text() or 0) for mark in marks), default=0)
@@ -109,6 +112,7 @@ class Session:
             self.run.log(dict(values), step=step, commit=True)
         self.next_step = step + 1
         (self._attempt() / _NEXT_STEP).write_text(str(self.next_step))
+        _unmark(self._attempt())
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run, waiting for its upload for a bounded time."""
@@ -120,9 +124,12 @@ class Session:
 
         def finish() -> None:
             with self.guarded():
+                attempt = Path(run.dir).parent
                 if stopped:
                     run.mark_preempting()
                 run.finish(exit_code=0 if error is None else 1)
+                if attempt.name.startswith("offline"):
+                    _unmark(attempt)
                 done.set()
             if not done.is_set():
                 _restart_helper(run)
@@ -154,6 +161,23 @@ class Session:
             )
         return "offline"
 
+    def _init_online(self, identity: dict[str, Any], renamed: Path) -> Any:
+        """The service never takes the id of a deleted run again, so such a run gets a new one, and keeps it."""
+        import wandb
+
+        try:
+            return self._init("online", identity)
+        except wandb.Error as error:
+            if "created and deleted" not in str(error):
+                raise
+        _restart_helper()
+        identity["id"] = files.fingerprint(identity["id"])[:12]
+        files.write_text(renamed, identity["id"])
+        log.warning(
+            f"This run was deleted on W&B, so it is logged again from its start, as {identity['id']}."
+        )
+        return self._init("online", identity)
+
     def _init(self, mode: Any, identity: dict[str, Any]) -> Any:
         import wandb
 
@@ -181,6 +205,12 @@ class Session:
 
     def _sync_command(self) -> str:
         return f"wandb sync {shlex.quote(str(self.root))}"
+
+
+def _unmark(attempt: Path) -> None:
+    """`wandb sync` skips a log that it has marked, so one that has grown since must lose the mark."""
+    for mark in attempt.glob("*.synced"):
+        mark.unlink(missing_ok=True)
 
 
 def without_error_reports() -> None:

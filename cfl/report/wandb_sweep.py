@@ -72,5 +72,24 @@ def _log(session: Session, studies: Sequence[Study]) -> None:
         values["sweep/rcp"] = bars(known, "setting", "rcp", "RCP against the static run (%)")
         title = "Pooled FgT (nats) against RCP (%)"
         values["sweep/fgt_against_rcp"] = wandb.plot.scatter(table(known), "rcp", "fgt_pooled", title=title)
+    values |= {f"sweep/{name}_table": table(frame) for name, frame in _layer_means(frames).items()}
     session.run.summary.update(scalars(summary))
     session.log(0, values)
+
+
+def _layer_means(frames: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """Attribution as means over windows and then over seeds, which W&B cannot take of its runs' tables."""
+    parts = {name: frames[name] for name in ("fgt_by_layer", "layers_over_time") if name in frames}
+    means = {}
+    for name, frame in parts.items():
+        when = ["trained_on"] if "trained_on" in frame else []
+        old, keys = frame.query("probe < trained_on") if when else frame, ["study", "setting", "group", *when]
+        by_run = old.groupby([*keys, "run"], sort=False).contribution.mean()
+        mean = (
+            by_run.groupby(keys, sort=False)
+            .agg(contribution="mean", standard_error="sem", runs="count")
+            .reset_index()
+        )
+        data = mean.study.map("data {}: ".format) if mean.study.nunique() > 1 else ""
+        means[name] = mean.assign(layer=data + mean.setting + ", " + mean.group)
+    return means

@@ -32,6 +32,8 @@ FORMAT_VERSION = 2
 # A run may continue with these keys changed: they say where it runs, not what it computes.
 FREE_KEYS = ("out_dir", "wandb.", "fabric.devices", "fabric.num_nodes")
 
+SOURCE = "data.source"
+
 # Defaults that have changed, by the last format that had them. A run that began with one keeps it.
 FORMER_DEFAULTS = {1: {"attribution.probe_size": 256}}
 
@@ -112,10 +114,18 @@ class RunFolder:
         """The saved config, with the defaults of its time."""
         return Keys(dotted(self.config()), self.record().get("defaults", {}))
 
-    def changes(self, keys: Keys) -> str:
-        """A line for each key in which another config would not continue this run."""
+    def changes(self, keys: Keys, any_path: bool = False) -> str:
+        """A line for each key in which another config would not continue this run.
+
+        The source may have moved if its bytes are the same. `any_path` leaves that to `begin`'s check of the data.
+        """
         asked = Keys({**keys.values, **self._former_defaults(keys)}, keys.defaults)
-        return differences(*map(_binding, completed([self.keys(), asked])))
+        old, new = map(_binding, completed([self.keys(), asked]))
+        if differences(old, new) and not differences(old | {SOURCE: new.get(SOURCE)}, new):
+            content = files.source_digest(str(new.get(SOURCE)))
+            if content and (any_path or content == self.record().get("source_digest")):
+                return ""
+        return differences(old, new)
 
     def as_begun(self, config: Config) -> Config:
         """`config`, with any default that has changed since this run began put back."""
@@ -144,7 +154,8 @@ class RunFolder:
                 lock = FileLock(self.path / ".lock", timeout=1).acquire()
             except Timeout:
                 raise CflError(
-                    f"Another process is running in {self.path}. Wait for it, stop it, or choose another --out_dir."
+                    f"Another process is running in {self.path}. Wait for it, stop it, or choose another --out_dir. "
+                    f"If none is, this file system keeps the locks of killed jobs: delete {self.path / '.lock'}."
                 ) from None
         with lock:
             self._refuse_other_runs(config)
@@ -164,7 +175,7 @@ class RunFolder:
 
     def begin(self, command: str, config: Any, data_fingerprint: str, **facts: Any) -> None:
         """Write `run.json` and `config.yaml`, or, for a run that has results, refuse changed data."""
-        before = self.record()
+        before, keys = self.record(), Keys.of(config)
         if self.has_results:
             changes = differences(flatten(before.get("data", {})), flatten(_plain(facts.get("data", {}))))
             require(
@@ -173,8 +184,8 @@ class RunFolder:
                 f"  fingerprint: {before['data_fingerprint']} -> {data_fingerprint}\n{changes}"
                 "Put the old data back to continue that run, or choose another --out_dir.",
             )
+            self._follow_source(keys.values.get(SOURCE))
             return
-        keys = Keys.of(config)
         tag = files.fingerprint([identity(keys), data_fingerprint])
         libraries = ("torch", "lightning", "transformers", "numpy")
         record = {
@@ -184,6 +195,7 @@ class RunFolder:
             "versions": {"cfl": __version__, "python": platform.python_version()}
             | {name: metadata.version(name) for name in libraries},
             "data_fingerprint": data_fingerprint,
+            "source_digest": files.source_digest(str(keys.values.get(SOURCE))),
         }
         for leftover in self._outputs():  # from an attempt that failed as it was finishing
             files.remove(leftover)
@@ -202,11 +214,20 @@ class RunFolder:
                     f"{self.path} holds {path.name} but is not a cfl run folder. Choose another --out_dir."
                 )
         elif self.has_results:
-            changes = self.changes(Keys.of(config))
+            changes = self.changes(Keys.of(config), any_path=True)
             require(
                 not changes,
                 f"{self.path} holds {'a finished' if self.finished else 'an unfinished'} run with another "
                 f"config:\n{changes}Choose another --out_dir, or delete that folder to start again.",
+            )
+
+    def _follow_source(self, source: Any) -> None:
+        """Let an unfinished run's config.yaml name the place that its source has moved to."""
+        if not self.finished and self.keys().values.get(SOURCE, source) != source:
+            saved = self.config()
+            saved["data"].get("init_args", saved["data"])["source"] = source
+            files.write_text(
+                self.path / "config.yaml", yaml.safe_dump(saved, sort_keys=False, allow_unicode=True)
             )
 
     def _former_defaults(self, keys: Keys) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import functools
+import glob
 import hashlib
 import json
 import logging
@@ -85,6 +87,26 @@ def digest(path: Path) -> str:
 
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def source_digest(source: str) -> str | None:
+    """A hash of the bytes in a file, folder or glob, wherever it lies. None for anything but an absolute path."""
+    if not os.path.isabs(source):
+        return None
+    matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
+    try:
+        found = [
+            path for match in map(Path, matches) for path in [match, *match.rglob("[!._]*")] if path.is_file()
+        ]
+        hashes = sorted(_digest_once(path, path.stat().st_size, path.stat().st_ctime_ns) for path in found)
+    except OSError:
+        return None
+    return fingerprint(hashes) if hashes else None
+
+
+@functools.lru_cache(4096)
+def _digest_once(path: Path, size: int, changed: int) -> str:
+    return digest(path)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import http.server
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import pandas as pd
 import pytest
 import wandb
 
@@ -116,7 +118,9 @@ def sweep_summary(tmp_path_factory):
         tmp_path_factory.mktemp("sweep"),
         {"wandb.mode": "offline", "wandb.project": "p", "wandb.group": "g"},
     )
-    write_run(root / "a", place)
+    shares = pd.DataFrame({"probe": [1], "trained_on": 2, "parameter": "head.bias", "contribution": 0.5})
+    split = shares.assign(group="head", probe_fgt=0.5, residual=0.0)
+    write_run(root / "a", place, attribution=shares, attribution_fgt=split)
     write_run(root / "b", REPLAY | place, final=-math.log(2))
     write_run(root / "s", STATIC | place, final=-math.log(1.25))
     write_localize_run(root / "t", "itl", 0, 1.0)
@@ -321,7 +325,9 @@ def test_every_dashboard_panel_shows_something_that_is_logged(text_run, localize
     logged = text_run[1] if command == "fit" else localize_run
     workspace = dashboard.build("team", "cfl", "g", command)
     for panel in (panel for section in workspace.sections for panel in section.panels):
-        if hasattr(panel, "y"):
+        if pattern := getattr(panel, "metric_regex", None):
+            assert sum(bool(re.search(pattern, key)) for key in logged.history[-2]) == 3
+        elif hasattr(panel, "y"):
             assert logged.series(panel.x, panel.y[0])
         elif hasattr(panel, "metrics"):
             assert panel.metrics[0] in logged.summary

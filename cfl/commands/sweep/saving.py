@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from filelock import FileLock
-
 from cfl.commands.sweep.grid import Grid, PlannedRun
 from cfl.config import to_yaml
 from cfl.config.defaults import Keys, dotted
@@ -43,7 +41,7 @@ def save(path: Path, grid: Grid, planned: Sequence[PlannedRun]) -> Sweep:
     """Arrange the sweep and write it. Any number of processes may do so at once."""
     with writing_to(path):
         path.mkdir(parents=True, exist_ok=True)
-        with FileLock(path / ".sweep.lock"):
+        with files.locked(path / ".sweep.lock"):
             sweep = arrange(path, grid, planned)
             configs = {run.name: to_yaml(run.config) for run in planned}
             for run in sweep.runs:
