@@ -86,7 +86,7 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
         if reasons
         else f"{origin} has no rows. Export it again, or choose another --data.source.",
     )
-    table = pa.concat_tables(pa.table(chunk.columns) for chunk in kept)
+    table = pa.concat_tables(pa.table(dict(sorted(chunk.columns.items()))) for chunk in kept)
     labels: dict[str, list[str]] = {"window": []}
     for role in {"device", "window", "label", "group"} & reading.columns.keys():
         encoded = table[role].dictionary_encode().combine_chunks()

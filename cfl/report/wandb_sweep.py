@@ -80,7 +80,7 @@ def _log(session: Session, studies: Sequence[Study]) -> None:
 def _layer_means(frames: dict[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     """Attribution as means over windows and then over seeds, which W&B cannot take of its runs' tables."""
     parts = {name: frames[name] for name in ("fgt_by_layer", "layers_over_time") if name in frames}
-    means = {}
+    means: dict[str, pd.DataFrame] = {}
     for name, frame in parts.items():
         when = ["trained_on"] if "trained_on" in frame else []
         old, keys = frame.query("probe < trained_on") if when else frame, ["study", "setting", "group", *when]

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import io
 import json
 import tempfile
 import unicodedata
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 from cfl.data import rows as rows_module
 from cfl.data.options import MAX_LINE_CHARACTERS, MAX_NESTING, MAX_TEXT_CHARACTERS
-from cfl.data.readers import records, tables
+from cfl.data.readers import delimited, records, tables
 from cfl.data.text import store_table
 from cfl.errors import CflError
 from tests.data.samples import as_csv, as_jsonl, as_records, as_table, read, sample, save
@@ -266,3 +267,30 @@ def test_line_numbers_and_date_order_carry_across_chunks(tmp_path):
     assert read(save(tmp_path / "a.csv", HEADER + body))[0][0][1] == NEW_YEAR + 31 * 86_400
     with pytest.raises(CflError, match="line 9003"):
         read(save(tmp_path / "a.csv", HEADER + body + "a,31/02/2024,x\n"))
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.lists(st.text('ab ",\t\n\ufeff\0', max_size=4), min_size=2, max_size=2), min_size=1, max_size=2
+    )
+)
+def test_arrow_is_given_only_lines_that_it_reads_as_the_csv_module_does(rows):
+    block = "".join(",".join(row) + "\n" for row in rows)
+    if columns := delimited._regular(block, ",", {"device": 0, "text": 1}, ["b", "b"]):
+        expected = list(csv.reader(io.StringIO(block), strict=True, skipinitialspace=True))
+        assert (
+            list(map(list, zip(*(column.to_pylist() for column in columns.values()), strict=True)))
+            == expected
+        )
+        assert len(expected) == block.count("\n") and ["b", "b"] not in expected
+
+
+def test_rows_and_line_numbers_carry_from_regular_blocks_to_the_rest(tmp_path):
+    regular = f'a,2024-01-01,"{"x" * 999}, ""y"""\n' * 2_500
+    assert delimited._regular(regular, ",", {"text": 2}, ["", "", ""])
+    rows, _ = read(save(tmp_path / "a.csv", HEADER + regular + 'a,2024-01-01,"two\nlines"\n' + regular))
+    assert len(rows) == 5_001 and {text[-6:] for _, _, text in rows} == {'x, "y"', "\nlines"}
+    for body, line in ((regular, 2_502), (regular + "\n" + regular, 5_003)):
+        with pytest.raises(CflError, match=f"line {line}: cannot read"):
+            read(save(tmp_path / "a.csv", HEADER + body + "a,soon,x\n"))

@@ -8,7 +8,7 @@ import pytest
 
 import cfl
 from cfl.data.text import store_table
-from tests.data.samples import as_csv, as_table, read, sample, save
+from tests.data.samples import as_csv, as_table, prepared, read, sample, save
 from tests.toy import assert_same_results
 
 
@@ -16,16 +16,15 @@ class StopOnce(cfl.Callback):
     armed = False
 
     def on_round_end(self, run, round):
-        if StopOnce.armed:
-            run._save()
-            if round.index == 3:
-                StopOnce.armed = False
-                raise RuntimeError("stopped")
+        if StopOnce.armed and round.index == 4:
+            StopOnce.armed = False
+            raise RuntimeError("stopped")
 
 
 def fit(source, out_dir):
     data = {"source": str(source), "windows": 2}
     keys = {"model.name": "scratch:nano", "warmup.epochs": 1, "wandb.mode": "disabled", "out_dir": out_dir}
+    keys["checkpoint.every_seconds"] = 0
     federated = {"rounds_per_window": 2, "cohort_size": 3}
     return cfl.fit({"data": data, "federated": federated, **keys}, callbacks=[StopOnce()], quiet=True)
 
@@ -64,10 +63,13 @@ def test_any_damaged_file_gives_the_right_result(tmp_path, monkeypatch, repeats)
         if path in checkpoints:
             shutil.copytree(tmp_path / "stopped", tmp_path / "run")
         damage = DAMAGE[(number + number // len(cache + checkpoints)) % 3]
-        save(path.with_name("new"), damage(path.read_bytes(), draw)).replace(
-            path
-        )  # earlier runs still map it
-        assert_same_results(fit(source, tmp_path / "run"), expected)
+        sound = path.read_bytes()
+        save(path.with_name("new"), damage(sound, draw)).replace(path)  # earlier runs still map it
+        if repeats == 1 and path.parts[-3] in ("rows", "tokens") and path.name != "tokens.npy":
+            prepared(source, windows=2)  # quicker than a run
+            assert path.read_bytes() == sound
+        else:
+            assert_same_results(fit(source, tmp_path / "run"), expected)
 
 
 def test_a_damaged_copy_of_a_table_is_refused_until_the_table_is_given_again():

@@ -94,7 +94,7 @@ def test_no_failure_stores_a_marker(tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.setattr(figures, "draw", lambda study, suffix: [])
     assert main(["report", str(sweep), "--wandb", "offline"]) == 0
     save(sweep / "output.log", "".join(capsys.readouterr()) + caplog.text)
-    assert "line 2: cannot read the timestamp [withheld]" in (sweep / "report" / "left_out.csv").read_text()
+    assert "line 2: cannot read the timestamp [withheld]" in next(sweep.rglob("left_out.csv")).read_text()
     assert len(list(sweep.rglob("*.wandb"))) >= 5
     assert_no_marker(sweep)
 

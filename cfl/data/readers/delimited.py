@@ -4,11 +4,17 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from io import StringIO
 from itertools import chain, islice, product
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
 from python_calamine import CalamineWorkbook
 
 from cfl.data.notes import Notes, plural
@@ -22,19 +28,53 @@ Layout = tuple[str, int, dict[str, int], list[str]]
 """The separator or sheet, the lines above its data, each role's position, and the header."""
 
 
-def read_csv(source: SourceFile, lines: Iterator[str], reading: Reading, notes: Notes) -> Iterator[Chunk]:
+def read_csv(source: SourceFile, blocks: Iterator[str], reading: Reading, notes: Notes) -> Iterator[Chunk]:
+    """Arrow reads while the lines are regular. It misreads an open quote and refuses a short row, so `csv` goes on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
-    split, head = partial(csv.reader, quoting=quoting, skipinitialspace=True), list(islice(lines, HEAD_LINES))
+    split, top = partial(csv.reader, quoting=quoting, skipinitialspace=True), list[str]()
+    while len(top) < HEAD_LINES and (block := next(blocks, None)) is not None:
+        top += StringIO(block)
+    head, place = top[:HEAD_LINES], f"{source.path}, line"
     declared = re.fullmatch(r'"?sep=([^"])"?\n', head[0], re.IGNORECASE)
     # Each line is split alone, so that a stray quote in a title cannot swallow the header.
     heads = {
         separator: [next(split([line[:HEAD_CHARACTERS]], delimiter=separator), []) for line in head]
         for separator in reading.delimiter or (declared[1] if declared else ",\t;|")
     }
-    separator, skip, found, _ = layout = _layout(heads, source, reading, notes)
-    rows, place = split(chain(head[skip:], lines), delimiter=separator, strict=True), f"{source.path}, line"
-    return gather(_usable(rows, layout, place, reading, notes), list(found), place)
+    separator, skip, found, header = _layout(heads, source, reading, notes)
+    for block in (blocks := filter(None, chain(["".join(top[skip:])], blocks))):
+        if reading.quoting and (columns := _regular(block, separator, found, header)):
+            yield Chunk(
+                columns, place, np.arange(skip + 1, (skip := skip + block.count("\n")) + 1, dtype=np.uint32)
+            )
+        else:
+            rows = split(
+                chain.from_iterable(map(StringIO, chain([block], blocks))), delimiter=separator, strict=True
+            )
+            yield from gather(_usable(rows, skip, found, header, place, reading, notes), list(found), place)
+
+
+def _regular(
+    block: str, separator: str, found: dict[str, int], header: list[str]
+) -> dict[str, pa.Array] | None:
+    """The wanted columns, if each line is one full row as RFC 4180 has it, and none is blank or the header."""
+    mark, names = rf"\x{{{ord(separator):x}}}", list(map(str, range(len(header))))
+    cell, content = rf'("([^"\n]|"")*"|[^" \x{{feff}}{mark}\n][^{mark}\n]*)?', pa.array([block])
+    with suppress(ValueError):  # a separator or a width that Arrow cannot take
+        if pc.match_substring_regex(content, rf"^({cell}({mark}{cell}){{{len(header) - 1}}}\n)*$").true_count:
+            table = arrow_csv.read_csv(
+                content.buffers()[2],
+                arrow_csv.ReadOptions(column_names=names, block_size=content.nbytes, use_threads=False),
+                arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+            first = min(found.values())
+            if not pc.any(
+                pc.is_in(pc.utf8_trim_whitespace(table[first]), pa.array(["", header[first].strip()]))
+            ).as_py():
+                return {role: table[position].chunk(0) for role, position in found.items()}
+    return None
 
 
 def read_workbook(source: SourceFile, reading: Reading, notes: Notes) -> Iterator[Chunk]:
@@ -43,11 +83,11 @@ def read_workbook(source: SourceFile, reading: Reading, notes: Notes) -> Iterato
             name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names
         }
     heads = {name: list(map(_shown, rows[:HEAD_LINES])) for name, rows in sheets.items()}
-    name, skip, found, _ = layout = _layout(heads, source, reading, notes)
+    name, skip, found, header = _layout(heads, source, reading, notes)
     if sum(map(bool, sheets.values())) > 1:
         notes.warn(f"Read only sheet {name!r} of {source.path.name}. Save others as files of their own.")
     rows, place = map(_shown, sheets[name][skip:]), f"{source.path}, row"
-    return gather(_usable(rows, layout, place, reading, notes), list(found), place)
+    return gather(_usable(rows, skip, found, header, place, reading, notes), list(found), place)
 
 
 def _shown(row: list[Any]) -> list[str]:
@@ -87,9 +127,10 @@ def _layout(heads: dict[str, list[list[str]]], source: SourceFile, reading: Read
     return (key, above, found, [""] * width) if numbered else (key, above + 1, found, header)
 
 
-def _usable(rows: Any, layout: Layout, place: str, reading: Reading, notes: Notes) -> Iterator[Cells]:
+def _usable(
+    rows: Any, skip: int, found: dict[str, int], header: list[str], place: str, reading: Reading, notes: Notes
+) -> Iterator[Cells]:
     """The wanted cells. Rows are looked at one by one only where a batch of them is not plainly regular."""
-    _, skip, found, header = layout
     width, needed, line, spanning, batch = (
         len(header),
         max(found.values()) + 1,

@@ -50,17 +50,16 @@ def blocks(file: io.BufferedReader, path: Path, given: str | None, notes: Notes)
         ) from None
 
 
-def lines(text: Iterable[str], path: Path) -> Iterator[list[str]]:
-    """The lines of each block."""
+def whole_lines(text: Iterable[str], path: Path) -> Iterator[str]:
+    """The same text, in blocks that end where a line does."""
     rest, done = "", 0
     for block in text:
-        found = io.StringIO(rest + block).readlines()
         require(
-            not found or len(found[0]) <= MAX_LINE_CHARACTERS,
+            len(rest) + (block.find("\n") + 1 or len(block)) <= MAX_LINE_CHARACTERS,
             f"{path}, line {done + 1}: the line is longer than the limit of {MAX_LINE_CHARACTERS:,} "
             "characters. Put one example on each line.",
         )
-        rest = found.pop() if found and not found[-1].endswith("\n") else ""
-        done += len(found)
-        yield found
-    yield [rest] if rest else []
+        lines, end, rest = (rest + block).rpartition("\n")
+        done += block.count("\n")
+        yield lines + end
+    yield rest

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from io import StringIO
 from itertools import chain, islice
 from typing import Any
 
@@ -118,7 +119,9 @@ def _decode(text: str, place: str, line: int) -> list[Any]:
 
 def _lines(text: Iterable[str], source: SourceFile, reading: Reading, notes: Notes) -> Records:
     place = f"{source.path}, line"
-    for number, line in enumerate(chain.from_iterable(plain.lines(text, source.path)), 1):
+    for number, line in enumerate(
+        chain.from_iterable(map(StringIO, plain.whole_lines(text, source.path))), 1
+    ):
         try:
             notes.leave_out("blank", not (values := _decode(line, place, number)))
             yield from ((number, value) for value in values)

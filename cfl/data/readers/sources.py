@@ -132,6 +132,4 @@ def _by_format(
         return iter([])
     if _named(path, JSON) or start.startswith(('{"', '[{"') if _named(path, CSV) else ("{", "[")):
         return records.read(source, chain([first], text), reading, notes, strict)
-    return delimited.read_csv(
-        source, chain.from_iterable(plain.lines(chain([first], text), path)), reading, notes
-    )
+    return delimited.read_csv(source, plain.whole_lines(chain([first], text), path), reading, notes)
