@@ -21,6 +21,11 @@ from cfl.metrics.fgt import paired_error
 from cfl.runtime.modes import evaluating, seeded
 from cfl.runtime.weights import Weights
 
+_QUANTIZERS = (
+    torch.fake_quantize_per_tensor_affine,
+    torch.fake_quantize_per_channel_affine,
+    torch.fused_moving_avg_obs_fake_quant,
+)
 _WEIGHTED_LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.multi_margin_loss)
 
 
@@ -154,6 +159,8 @@ class _Differentiable(TorchFunctionMode):
                 scale = scale if given["weight"] is None else scale * given["weight"]
                 output = (given["input"] - given["running_mean"].view(shape)) * scale.view(shape)
                 return output if given["bias"] is None else output + given["bias"].view(shape)
+        if func in _QUANTIZERS:  # whose scales and ranges are buffers with no gradient
+            args = (args[0], *(each.detach() if isinstance(each, Tensor) else each for each in args[1:]))
         if func in _WEIGHTED_LOSSES:  # a criterion's class weights are a buffer too, with no gradient
             kwargs = {
                 k: v.detach() if k.endswith("weight") and v is not None else v for k, v in kwargs.items()

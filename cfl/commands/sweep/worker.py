@@ -44,7 +44,9 @@ class Worker:
     """The sweep's end of one such process. It takes one run at a time."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.process = subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self.process = subprocess.Popen(
+            COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        )
 
     def start(self, words: Sequence[str], log: Path, fresh: bool) -> None:
         """Run a cfl command. One with several ranks needs a `fresh` interpreter, which Fabric can start again."""

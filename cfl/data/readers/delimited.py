@@ -45,9 +45,9 @@ def read_csv(source: SourceFile, blocks: Iterator[str], reading: Reading, notes:
     separator, skip, found, header = _layout(heads, source, reading, notes)
     for block in (blocks := filter(None, chain(["".join(top[skip:])], blocks))):
         if reading.quoting and (columns := _regular(block, separator, found, header)):
-            yield Chunk(
-                columns, place, np.arange(skip + 1, (skip := skip + block.count("\n")) + 1, dtype=np.uint32)
-            )
+            numbers = np.arange(len(columns[min(found)]), dtype=np.uint32) + skip + 1
+            skip += len(numbers)
+            yield Chunk(columns, place, numbers)
         else:
             rows = split(
                 chain.from_iterable(map(StringIO, chain([block], blocks))), delimiter=separator, strict=True
