@@ -111,7 +111,8 @@ def main() -> None:
     }
 
     print(
-        "| checkout | format | rows | words a row | devices | CPU s | peak MB | cache MB | again: CPU s | again: peak MB |"
+        "| checkout | format | rows | words a row | devices | CPU s | peak MB | cache MB "
+        "| again: CPU s | again: peak MB |"
     )
     print("|---" * 10 + "|")
     for form, rows, words in itertools.product(options.formats, options.rows, options.words):

@@ -42,6 +42,12 @@ def test_a_workbook_is_the_same_table_as_its_csv(tmp_path):
     assert "only sheet 'data'" in notes.warnings[0]
 
 
+def test_a_workbook_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr("cfl.data.readers.delimited.MAX_DOCUMENT_CHARACTERS", 1_000)
+    with pytest.raises(CflError, match="unpacks to more than 1,000 bytes"):
+        read(workbook(tmp_path / "a.xlsx", data=[NAMES]))
+
+
 def test_typed_cells_and_row_numbers(tmp_path):
     rows = [
         NAMES,

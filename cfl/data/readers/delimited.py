@@ -10,6 +10,7 @@ from io import StringIO
 from itertools import chain, islice, product
 from operator import itemgetter
 from typing import Any
+from zipfile import ZipFile, is_zipfile
 
 import numpy as np
 import pyarrow as pa
@@ -18,9 +19,9 @@ import pyarrow.csv as arrow_csv
 from python_calamine import CalamineWorkbook
 
 from cfl.data.notes import Notes, plural
-from cfl.data.options import MAX_LINE_CHARACTERS, Reading
+from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, Reading
 from cfl.data.readers.chunks import Cells, Chunk, SourceFile, find, gather
-from cfl.errors import CflError
+from cfl.errors import CflError, require
 
 HEAD_LINES, HEAD_CHARACTERS, BATCH_ROWS = 100, 200_000, 64
 HINT = " If it has no header, give column numbers from 1. If its separator is unusual, give --data.separator."
@@ -78,6 +79,12 @@ def _regular(
 
 
 def read_workbook(source: SourceFile, reading: Reading, notes: Notes) -> Iterator[Chunk]:
+    size = sum(part.file_size for part in ZipFile(source.path).infolist()) if is_zipfile(source.path) else 0
+    limit = f"unpacks to more than {MAX_DOCUMENT_CHARACTERS:,} bytes, which is the limit"
+    require(
+        size <= MAX_DOCUMENT_CHARACTERS,
+        f"{source.path} {limit}. Save the sheet as CSV, or unpack the archive.",
+    )
     with source.path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
         sheets = {
             name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names
