@@ -98,10 +98,12 @@ def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[
 
 
 def tidy(values: pa.Array, form: str | None) -> pa.Array:
-    """Timestamps where all are typed or ISO 8601, and trimmed text otherwise."""
+    """Timestamps where all are typed or ISO 8601, numbers as they are, and trimmed text otherwise."""
     if pa.types.is_temporal(values.type):
         return values.cast(pa.timestamp("s")) if pa.types.is_date(values.type) else values
-    for zone in ("UTC", None) if pa.types.is_large_string(values.type) and not form else ():
+    if not pa.types.is_large_string(values.type) and form in (None, *NUMBER_FORMATS):
+        return values.cast(pa.float64(), safe=False)
+    for zone in () if form else ("UTC", None):
         with suppress(pa.ArrowInvalid):
             values[:1].cast(pa.timestamp("us", zone))  # a cast that fails on every row is slow
             return values.cast(pa.timestamp("us", zone))
@@ -150,10 +152,12 @@ def _read(values: pa.Array, form: str | None, day_first: bool, kinds: dict[str, 
     if pa.types.is_temporal(values.type):
         ticks = pa.array(values.cast(pa.int64()).fill_null(0).to_numpy() // PER_SECOND[values.type.unit])
         return np.where(values.is_valid(), ticks, MISSING), np.full(len(values), values.type.tz is None)
-    values, pattern = values.fill_null(""), form if form not in NUMBER_FORMATS else None
-    numeric = np.array(pc.match_substring_regex(values, ANY_NUMBER if form else NUMBER)) & (not pattern)
+    pattern, numeric, text = form if form not in NUMBER_FORMATS else None, np.array(values.is_valid()), None
+    if pa.types.is_large_string(values.type):
+        text, values = values.fill_null(""), pc.replace_substring(values, ",", ".")
+        numeric = np.array(pc.match_substring_regex(text, ANY_NUMBER if form else NUMBER)) & (not pattern)
     seconds, naive, rows = np.where(numeric, UNREADABLE, MISSING), ~numeric, np.flatnonzero(numeric)
-    numbers = pc.replace_substring(values.take(rows), ",", ".").cast(pa.float64()).to_numpy()
+    numbers = values.take(rows).cast(pa.float64()).to_numpy()
     for kind, (_, low, high) in NUMBER_KINDS.items():
         if (fits := np.full(len(rows), kind == form) if form else (low <= numbers) & (numbers < high)).any():
             if kind.startswith("%"):
@@ -170,8 +174,9 @@ def _read(values: pa.Array, form: str | None, day_first: bool, kinds: dict[str, 
                 kind not in PER_SECOND,
             )
             kinds |= {} if form or kind in kinds else {kind: chunk.where(rows[fits][0])}
-    rows = np.flatnonzero(~numeric & ~np.array(pc.match_substring_regex(values, BLANK)))
-    seconds[rows], naive[rows] = _parse(values.take(rows), pattern, day_first)
+    if text is not None:
+        rows = np.flatnonzero(~numeric & ~np.array(pc.match_substring_regex(text, BLANK)))
+        seconds[rows], naive[rows] = _parse(text.take(rows), pattern, day_first)
     return seconds, naive
 
 

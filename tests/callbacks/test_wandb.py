@@ -24,6 +24,7 @@ from cfl.commands import dashboard
 from cfl.errors import Interrupted
 from cfl.report import figures, wandb_session
 from cfl.report.settings import WandbConfig
+from cfl.runs.checkpoint import Checkpoints
 from tests.callbacks.wandb_files import Logged
 from tests.report.folders import REPLAY, STATIC, studies_in, write_localize_run, write_run
 from tests.toy import SMALL_TEXT_RUN, toy_fit
@@ -39,7 +40,7 @@ class Fault(cfl.Callback):
     def on_round_end(self, run, round):
         fault = os.environ.get("FAULT")
         if round.index == 3:
-            run._save()
+            Checkpoints(run.folder.path).save(3, run.state.state_dict())
         if round.index == 5 and fault == "error":
             raise RuntimeError("pre-empted")
         if round.index == 5 and fault:

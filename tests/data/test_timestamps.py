@@ -187,3 +187,7 @@ def test_local_clock_times_agree_with_zoneinfo(name, quarter):
     ]
     found = seconds(*(f"{clock:%Y-%m-%d %H:%M}" for clock in clocks), timezone=name)
     assert found == [clock.replace(fold=0).timestamp() for clock in clocks]
+
+
+def test_a_float_that_ends_in_zeros_has_lost_nothing():
+    assert seconds(1.710288e12, 1e17) == [1_710_288_000, 100_000_000]
