@@ -114,6 +114,16 @@ def test_one_window_does_not_hold_the_language_and_drift_adds_more():
     assert unseen_share(window(1, 1).text, window(1, 6).text) > still + 0.15
 
 
+def test_labels_leave_the_rows_alone_and_fit_them():
+    span = {"seed": 0, "start": START, "end": START + timedelta(weeks=4)}
+    plain, labelled = (generate(SyntheticOptions(devices=300), **span, labelled=on) for on in (False, True))
+    assert labelled.drop_columns(["intent", "domain"]).equals(plain)
+    rows = labelled.to_pandas()
+    assert (rows.intent.nunique(), rows.domain.nunique()) == (72, 16)
+    for words, intent in ((" dice", "games_dice"), ("the volume", "music_set_volume"), ("did i", "health_activity")):
+        assert set(rows.intent[rows.text.str.contains(words)]) == {intent}
+
+
 def test_trends_are_made_of_words_from_the_warm_up():
     rows = year(1)
     known = set(" ".join(rows[rows.window < 1].text).split())

@@ -207,3 +207,15 @@ def test_a_hub_model_is_pinned_recorded_and_kept_while_a_run_continues(tmp_path,
         pinned.loss_matrix
     )
     assert json.loads((pinned.path / "model" / "adapter_config.json").read_text())["revision"] == old
+
+
+@pytest.mark.parametrize(("task", "family"), [("CausalLM", "llama"), ("Classifier", "distilbert")])
+def test_replay_and_attribution_work_on_an_adapter(tmp_path, task, family):
+    keys = {"replay": "ApproximateUniform", "replay.size": 4, "attribution.by_device": True}
+    run = fit(tmp_path / "run", task, {"name": save(tmp_path / "base", family), **LORA}, keys=keys)
+    assert run.table("rounds").examples.tolist() == [24, 36]
+    assert run.table("attribution").parameter.str.contains("lora_|classifier").all()
+    groups = {f"block {n} {part}" for n in (1, 2) for part in ("attention", "feed-forward")}
+    shares = run.table("attribution_fgt").query("probe == 1")
+    assert set(shares.group) == groups | ({"head"} if task == "Classifier" else set())
+    assert shares.contribution.sum() == pytest.approx(run.summary["fgt_by_window"][0], rel=0.05)

@@ -110,3 +110,11 @@ def test_a_trained_head_keeps_its_rows_and_gains_the_new_labels(tmp_path, caplog
     prepared(task := cfl.Classifier(name), rows().assign(intent=["x", "y", "z"] * 30))
     assert "knows none of the data's labels" in caplog.text
     assert not torch.equal(task.net.classifier.weight, Auto.from_pretrained(name).classifier.weight)
+
+
+def test_groups_follow_their_rows_when_time_is_shuffled():
+    table = rows().assign(first=lambda rows: rows.text.str[0].mask(rows.text.str[0] == "k"))
+    data = prepared(cfl.Classifier("scratch:nano"), table, group_column="first", shuffle_time=True)
+    test = data.partition.test.rows
+    assert data.groups(test) == [text[0].strip("k") for text in data.texts(test)]
+    assert prepared(cfl.Classifier("scratch:nano")).groups(test) is None
