@@ -21,8 +21,10 @@ from cfl.errors import require
 from cfl.federated.loop import Simulation
 from cfl.federated.results import summarize, write_results
 from cfl.federated.saving import Saver
-from cfl.federated.warmup import Warmup, WarmupCheckpoint
+from cfl.federated.warmup import Warmup
+from cfl.federated.warmup_training import WarmupCheckpoint
 from cfl.runs.folder import RunFolder
+from cfl.runtime.files import fingerprint
 from cfl.runtime.ranks import Ranks
 from cfl.runtime.signals import StopRequest
 
@@ -90,7 +92,7 @@ class Assembly:
         config, ranks, folder, engine = self.config, self.ranks, self.folder, self.simulation.engine
         warmup = Warmup(engine.task, engine.data, config.warmup, config.warmup_seed, ranks)
         path = folder.path / "checkpoints" / "warmup" / "state.safetensors"
-        identity = ranks.broadcast(folder.record().get("identity"))
+        identity = ranks.broadcast(fingerprint([folder.record().get(key) for key in ("identity", "model")]))
         checkpoint = WarmupCheckpoint(path, identity, stop, config.checkpoint.every_seconds)
         if warmup.moves_frozen_tensors:
             warmup.run(checkpoint)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from cfl.data.base import FederatedData
 from cfl.errors import CflError, require
-from cfl.runs.checkpoint import save_tensors
 from cfl.runtime import files
 
 Batch = dict[str, Tensor]
@@ -65,9 +65,8 @@ class Task(LightningModule):
     def save_model(self, folder: Path, data: Any) -> None:
         """Write the model into `folder`, with the tokeniser if the data has one."""
         state = self.network().state_dict()
-        save_tensors(
-            folder / "model.safetensors", {n: t.cpu().contiguous().clone() for n, t in state.items()}
-        )
+        with saving(folder / "model.safetensors") as path:
+            save_file({n: t.cpu().contiguous().clone() for n, t in state.items()}, path)
         if hasattr(data, "tokenizer"):
             with saving(folder / "tokenizer") as path:
                 data.tokenizer.save_pretrained(path)
@@ -138,7 +137,10 @@ class Task(LightningModule):
 
 @contextmanager
 def saving(target: Path) -> Iterator[Path]:
-    """`files.atomic` for Hugging Face's writers, two of which report a full disk as errors of their own."""
+    """`files.atomic` for Hugging Face's writers, which report a full disk in their own ways.
+
+    safetensors also leaves a file that only its owner can read, so files get their folder's permissions.
+    """
     with files.atomic(target) as path:
         try:
             yield path
@@ -146,6 +148,9 @@ def saving(target: Path) -> Iterator[Path]:
             if type(error) in (SafetensorError, Exception):
                 raise OSError(str(error)) from error
             raise
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            with suppress(OSError):  # a file system without permissions
+                file.chmod(target.parent.stat().st_mode & 0o664)
 
 
 def wrong_loss(name: str) -> CflError:

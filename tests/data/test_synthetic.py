@@ -120,7 +120,11 @@ def test_labels_leave_the_rows_alone_and_fit_them():
     assert labelled.drop_columns(["intent", "domain"]).equals(plain)
     rows = labelled.to_pandas()
     assert (rows.intent.nunique(), rows.domain.nunique()) == (72, 16)
-    for words, intent in ((" dice", "games_dice"), ("the volume", "music_set_volume"), ("did i", "health_activity")):
+    for words, intent in (
+        (" dice", "games_dice"),
+        ("the volume", "music_set_volume"),
+        ("did i", "health_activity"),
+    ):
         assert set(rows.intent[rows.text.str.contains(words)]) == {intent}
 
 

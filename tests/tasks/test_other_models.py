@@ -212,6 +212,16 @@ def test_labels_for_a_language_model_are_called_out(caplog):
     assert "Add --model Classifier" in caplog.text
 
 
+def test_whoever_may_read_the_folder_may_read_the_weights(tmp_path):
+    data = prepared(task := cfl.CausalLM("scratch:nano", lora_rank=2))
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run").chmod(0o750)
+    for each in (task, as_task(Mean())):
+        each.save_model(tmp_path / "run", data)
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "run").rglob("*.safetensors")] == [0o640] * 3
+    assert (tmp_path / "run" / "tokenizer" / "tokenizer.json").exists()
+
+
 @contextmanager
 def files_limited_to(size):
     before, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
