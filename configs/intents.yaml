@@ -9,7 +9,7 @@ model:
   class_path: Classifier
   name: scratch:micro
 warmup:
-  epochs: 2
+  epochs: 6
   max_examples: 20000
 federated:
   rounds_per_window: 5

@@ -5,13 +5,14 @@ data:
   window_column: window
   split_column: split
   windows: 5
+  validation_fraction: 0.1
 model:
   name: google/bert_uncased_L-2_H-128_A-2
+  freeze: [word_embeddings]
 warmup:
   epochs: 3
 federated:
-  rounds_per_window: 10
-  cohort_size: 20
-  server_optimizer:
-    class_path: Adam
-    lr: 0.003
+  rounds_per_window: 15
+  cohort_size: 10
+  client_batch_size: 4
+  client_lr: 0.3
