@@ -7,10 +7,12 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
+from cfl.data.text import TextData
 from cfl.engines.base import Engine
 from cfl.federated.evaluation import Losses, mask_keys
 from cfl.metrics.blame import changes_by_label
 from cfl.metrics.held_out import HeldOut
+from cfl.runtime.stateful import overrides
 from cfl.tasks.text import TextTask
 
 
@@ -19,11 +21,13 @@ def word_table(
 ) -> pd.DataFrame | None:
     """words.parquet, or None if the task has no words."""
     rows, best, last = losses.term_rows, losses.best_terms, losses.last_terms
-    if rows is None or best is None or last is None or not isinstance(engine.task, TextTask):
+    task, data = engine.task, engine.data
+    if rows is None or best is None or last is None or not isinstance(task, TextTask):
         return None
-    words = np.concatenate(
-        [engine.task.words(engine.data, losses.index.rows, key) for key in mask_keys(engine)]
-    )
+    own_batches = type(task).make_batch.__module__.partition(".")[0] != "cfl"
+    if own_batches or not isinstance(data, TextData) or overrides(data, TextData, "batch"):
+        return None  # nothing says which word a term of a user's own batch belongs to
+    words = np.concatenate([task.words(data, losses.index.rows, key) for key in mask_keys(engine)])
     items = _items(losses.held_out(), rows).assign(label=words, change=last - best, count=1)
     table = changes_by_label(items[items.change.notna() & (items.label != "")], forgotten, min_devices)
     return table.rename(columns={"label": "word"})

@@ -105,6 +105,32 @@ def test_two_ranks_find_the_same_words_and_errors(tmp_path):
         pd.testing.assert_frame_equal(one.table(name), two.table(name), atol=1e-4)
 
 
+class Reversed(cfl.MaskedLM):
+    def make_batch(self, data, rows, key):
+        return data.batch(rows[::-1].copy(), key)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"model": "Classifier", "data.label_column": "intent"}, True),
+        ({"model": "CausalLM"}, True),
+        ({"model": Reversed}, False),
+    ],
+    ids=["classifier", "causal", "own batches"],
+)
+def test_other_tasks_have_their_own_measures(tmp_path, keys, words):
+    base = {key: value for key, value in SMALL_TEXT_RUN.items() if key != "model.name"}
+    more = {"model.name": "scratch:nano", "attribution.word_min_devices": 1}
+    run = cfl.fit([base, keys, more], out_dir=tmp_path, quiet=True)
+    assert run.folder.has_table("words") == ("accuracy" in closing_screen(run.folder)) == words
+    assert ("perplexity" in closing_screen(run.folder) + str(run.summary)) == (run.task != "classifier")
+    if words:
+        scores = run.table("score_accuracy").eval("mean = score_sum / count")
+        accuracy = scores.pivot(index="checkpoint", columns="window", values="mean")
+        np.testing.assert_allclose(run.fgt.accuracy_forgetting, accuracy.loc[1:2].max() - accuracy.loc[3])
+
+
 class OnlyEmbeddings(cfl.Defence):
     """Undoes each round in every other layer. Frozen layers would not be tracked at all."""
 
