@@ -64,6 +64,7 @@ class Assembly:
         self.simulation.state.callbacks = self.callbacks = self._callbacks()
         if ranks.is_rank_zero:
             facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
+            facts["hardware"] = ranks.announce()
             folder.begin("fit", config, data.fingerprint, task=task.kind, model=model, **facts)
 
     def complete(self, stop: StopRequest) -> None:

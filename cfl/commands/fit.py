@@ -28,7 +28,7 @@ def fit(config: FitConfig) -> Path:
         plugin.build()  # so that a bad argument is reported before torch has loaded
     with StopRequest(deferring=False) as stop, ExitStack() as stack:
         from cfl.commands.assembly import Assembly
-        from cfl.runtime.modes import repeatable
+        from cfl.runtime.arithmetic import repeatable
         from cfl.runtime.ranks import Ranks
         from cfl.runtime.watchdog import launched
 

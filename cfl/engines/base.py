@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from cfl.data.base import FederatedData
 from cfl.engines.jobs import CohortUpdate, DeviceJob
 from cfl.engines.penalties import Penalty
+from cfl.runtime import hardware
 from cfl.runtime.weights import Weights
 from cfl.tasks.base import Task
 
@@ -59,13 +61,26 @@ class Engine(ABC):
     name: str
 
     def __init__(
-        self, task: Task, data: FederatedData, training: LocalTraining, eval_batch_size: int = 256
+        self,
+        task: Task,
+        data: FederatedData,
+        training: LocalTraining,
+        eval_batch_size: int = 256,
+        memory_budget_mb: int | None = None,
     ) -> None:
         self.task = task
         self.data = data
         self.training = training
         self.eval_batch_size = eval_batch_size
         self.weights = Weights(task.network())
+        self.memory_budget_mb = memory_budget_mb
+
+    @cached_property
+    def budget(self) -> int:
+        """The bytes that one group of devices, or one batch of an evaluation, may take."""
+        if self.memory_budget_mb is not None:
+            return self.memory_budget_mb * hardware.MB
+        return hardware.automatic_budget(self.weights.device, sum(p.nbytes for p in self.task.parameters()))
 
     @abstractmethod
     def train(self, jobs: Sequence[DeviceJob], penalties: Sequence[Penalty] = ()) -> CohortUpdate:

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from cfl.engines.base import Engine, Evaluation
+from cfl.engines.footprint import Footprint
 from cfl.engines.jobs import CohortUpdate, DeviceJob, LocalStep
 from cfl.engines.penalties import NormPull, Penalty, QuadraticPull, Teacher, shrinkage
+from cfl.runtime.arithmetic import in_fixed_order
 from cfl.runtime.modes import evaluating, seeded
 from cfl.runtime.weights import Weights, norm
 from cfl.tasks.base import Batch, Measures, Task, wrong_loss
@@ -33,6 +35,10 @@ class ReferenceEngine(Engine):
     @cached_property
     def teacher(self) -> Task:
         return self._copy()
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint(self.task, self.data)
 
     def _copy(self) -> Task:
         """Frozen parameters are shared."""
@@ -74,7 +80,8 @@ class ReferenceEngine(Engine):
                 mine.copy_(theirs)
             loss_sum, count, scale = 0.0, 0, self.training.loss_scale
             for step in job.steps:
-                step_sum, step_count, scale = self._client_step(step, terms, scale)
+                with in_fixed_order(server.device):
+                    step_sum, step_count, scale = self._client_step(step, terms, scale)
                 if pull is not None:
                     self._shrink(*pull)
                 loss_sum, count = loss_sum + step_sum, count + step_count
@@ -137,7 +144,7 @@ class ReferenceEngine(Engine):
             parameter.lerp_(centres[name], shares.get(name, share))
 
     def evaluate(self, rows: np.ndarray, key: int | None = None) -> Evaluation:
-        with torch.no_grad(), evaluating(self.task):
+        with torch.no_grad(), evaluating(self.task), in_fixed_order(self.weights.device):
             return _joined(list(self._measured(rows, key, scored=True)))
 
     def gradient(
@@ -148,6 +155,7 @@ class ReferenceEngine(Engine):
         with (
             torch.enable_grad(),
             seeded(key or 0, gradient.device),
+            in_fixed_order(gradient.device),
             nullcontext() if training else evaluating(self.task),
         ):
             for part in self._measured(rows, key, whole=training):
@@ -159,17 +167,23 @@ class ReferenceEngine(Engine):
     def _measured(
         self, rows: np.ndarray, key: int | None, scored: bool = False, whole: bool = False
     ) -> Iterator[Measures]:
-        """By batch. Unless `whole`, a task that gives one loss for a batch sees one example at a time."""
+        """By batch, within the budget. A task that gives one loss for a batch sees one example at a time.
+
+        `whole` rows are one batch, whatever it takes.
+        """
         size, start = len(rows) if whole else self.eval_batch_size, 0
         while start < len(rows):
             part = rows[start : start + size]
             batch = self.task.batch_on_device(self.data, part, key)
+            while not whole and len(part) > 1 and (excess := self._footprint.excess(batch, self.budget)) > 1:
+                part = part[: max(1, int(len(part) / excess))]
+                batch = self.task.batch_on_device(self.data, part, key)
             measures = self.task.measure(batch) if scored else Measures(*self.task.checked_loss(batch))
             if len(measures.sums) not in (1, len(part)):
                 raise wrong_loss(type(self.task.network()).__name__)
             if whole or len(measures.sums) == len(part):
                 yield measures
-                start += size
+                start += len(part)
             else:
                 size = 1
 

@@ -27,7 +27,7 @@ def select_engine(
 
     `obstacle` is anything else that is known to rule out the fast engine.
     """
-    reference = ReferenceEngine(task, data, training, eval_batch_size)
+    reference = ReferenceEngine(task, data, training, eval_batch_size, memory_budget_mb)
     if choice == "reference":
         return reference, "--federated.engine asks for it"
     build = partial(FastEngine, task, data, training, eval_batch_size, memory_budget_mb)

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
-
-def repeatable() -> Any:
-    """On a GPU, convolutions that give the same bits every time, in full float32."""
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+from cfl.runtime.arithmetic import full_float32
 
 
 def start_training(module: nn.Module) -> None:
@@ -30,14 +26,15 @@ def start_training(module: nn.Module) -> None:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Turn dropout off and freeze BatchNorm's statistics, then put every submodule's mode back."""
+    """Turn dropout and TF32 off and freeze BatchNorm's statistics, then put every submodule's mode back."""
     modes = [(part, part.training) for part in module.modules()]
     cudnn = torch.backends.cudnn.enabled
     module.eval()
     try:
         if any(isinstance(part, nn.RNNBase) for part, _ in modes):
             torch.backends.cudnn.enabled = False  # cuDNN has no backward pass for an RNN in this mode
-        yield
+        with full_float32():
+            yield
     finally:
         torch.backends.cudnn.enabled = cudnn
         for part, training in modes:
@@ -52,3 +49,9 @@ def seeded(key: int, device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(key)
         yield
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    """Bytes that change with any draw from torch's own generators, on the CPU or on `device`."""
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])

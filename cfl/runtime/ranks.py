@@ -16,16 +16,17 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from torch import Tensor
 
 from cfl.errors import CflError
+from cfl.runtime.accelerator import announce, choose_accelerator, warn_of_missing_gpu
 from cfl.runtime.settings import FabricConfig
+
+FLAG = "--fabric.accelerator"
 
 
 class Ranks:
     """Ranks train different devices from the same weights, so the model is never wrapped for DDP."""
 
     def __init__(self, config: FabricConfig) -> None:
-        accelerator = config.accelerator
-        if accelerator == "auto":  # Fabric's own choice may be Apple's MPS, which has no float64
-            accelerator = "cuda" if torch.cuda.is_available() else "cpu"
+        accelerator = choose_accelerator(config.accelerator, FLAG)
         # In an sbatch script but outside srun, nothing else will start the other ranks.
         self_launched = "SLURM_JOB_ID" in os.environ and config.num_nodes == 1 and not _one_of_many_tasks()
         warnings.filterwarnings("ignore", "The `srun` command is available")
@@ -73,6 +74,12 @@ class Ranks:
         finally:
             if not chosen:
                 del os.environ["OMP_NUM_THREADS"]
+
+    def announce(self) -> dict[str, Any]:
+        """Say where the run computes, and return that for run.json."""
+        if self.config.accelerator == "auto" and self.device.type == "cpu":
+            warn_of_missing_gpu(FLAG, _gpu_setting(self.config))
+        return announce(self.device, self.size, self.fabric.strategy.precision.precision)
 
     def share(self, rows: np.ndarray) -> np.ndarray:
         """This rank's part of `rows`."""
@@ -122,6 +129,12 @@ def threads_per_rank(local_ranks: int) -> int:
         cpus = min(cpus, math.ceil(int(quota) / int(period)))
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or cpus
     return max(1, min(cpus, int(granted)) // local_ranks)
+
+
+def _gpu_setting(config: FabricConfig) -> str | None:
+    if config.precision == "16-mixed":
+        return "--fabric.precision 16-mixed is for GPUs"
+    return "--fabric.devices auto asks for every GPU" if config.devices == "auto" else None
 
 
 def _one_of_many_tasks() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from cfl.errors import at_least
+from cfl.errors import at_least, require
 
 
 @dataclass
@@ -13,7 +13,7 @@ class FabricConfig:
     """Where the run computes.
 
     Args:
-        accelerator: cpu, cuda, or auto.
+        accelerator: cpu, cuda, or auto, which takes a GPU if there is one.
         devices: Ranks on each node: a number, a list of GPU indices, or auto for every GPU.
         num_nodes: Nodes, under a launcher such as srun.
         precision: The precision of local training. Weights, deltas and evaluation stay at 32 bits or more.
@@ -26,3 +26,8 @@ class FabricConfig:
 
     def __post_init__(self) -> None:
         at_least(1, "fabric", self, "num_nodes")
+        require(
+            self.accelerator in ("auto", "cpu", "cuda", "gpu"),
+            f"--fabric.accelerator must be auto, cpu or cuda, not {self.accelerator}."
+            + " Losses are summed in float64, which Apple's MPS lacks." * (self.accelerator == "mps"),
+        )

@@ -20,12 +20,14 @@ def localize(config: LocalizeConfig) -> Path:
     config = folder.as_begun(config)
     with folder.claimed(config), StopRequest(deferring=False):
         tasks = tasks_of(config)
-        folder.begin("localize", config, fingerprint(tasks), data={"tasks": [task.name for task in tasks]})
 
         # Torch and Lightning load only now, so that a missing or damaged file is reported at once.
         from cfl.commands.localize.results import closing_text, write_results
         from cfl.commands.localize.sequence import TaskSequence
+        from cfl.commands.localize.training import announce_hardware
 
+        facts = {"data": {"tasks": [task.name for task in tasks]}, "hardware": announce_hardware(config)}
+        folder.begin("localize", config, fingerprint(tasks), **facts)
         if folder.finished:
             log.info("This run has already finished.")
         else:

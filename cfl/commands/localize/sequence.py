@@ -23,7 +23,7 @@ from cfl.attribution.callback import ForgettingAttribution
 from cfl.attribution.integral import Shares
 from cfl.attribution.tables import Record
 from cfl.commands.localize.config import LocalizeConfig
-from cfl.commands.localize.training import Batches, Learner, accelerator_of, chunks, evaluate, train
+from cfl.commands.localize.training import Batches, Learner, chunks, device_of, evaluate, train
 from cfl.data.scenarios import Task, sample_rows
 from cfl.runs.checkpoint import Checkpoints
 from cfl.runtime import rng
@@ -92,7 +92,7 @@ class TaskSequence(Callback):
         )
         with bar as self._progress:
             try:
-                train(self.module, batches, [*self.observers(number), self], accelerator_of(self.config))
+                train(self.module, batches, [*self.observers(number), self], device_of(self.config))
             except SIGTERMException:  # it came while Lightning was starting up
                 raise stopped(signal.SIGTERM, "without a new checkpoint") from None
         if self._attribution is not None:
@@ -144,7 +144,7 @@ class TaskSequence(Callback):
         if state is None:
             return None
         self.module.load_state_dict(state["module"])
-        self.module.adam.load_state_dict(state["adam"])
+        self.module.load_adam(state["adam"])
         self.records = [
             Record(**record | {"shares": Shares(**record["shares"])}) for record in state["records"]
         ]

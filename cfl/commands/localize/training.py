@@ -20,7 +20,9 @@ from cfl.data.image_sets import Examples
 from cfl.data.scenarios import Task, to_batch
 from cfl.errors import require
 from cfl.runtime import rng
-from cfl.runtime.modes import evaluating, repeatable, seeded
+from cfl.runtime.accelerator import announce, choose_accelerator, warn_of_missing_gpu
+from cfl.runtime.arithmetic import in_fixed_order, repeatable
+from cfl.runtime.modes import evaluating, seeded
 from cfl.tasks.cnn import CNN
 
 _CHUNK = 128  # examples per evaluation batch: more outgrow a core's cache, and are slower
@@ -33,7 +35,12 @@ class Learner(CNN):
         with seeded(rng.key(config.seed, "weights"), torch.device("cpu")):
             super().__init__(config.dropout, heads)
         # On a GPU, fused Adam wants its step counts there, and Lightning leaves restored ones on the CPU.
-        self.adam = torch.optim.Adam(self.parameters(), lr=config.lr, fused=accelerator_of(config) == "cpu")
+        fused = True if device_of(config).type == "cpu" else None
+        self.adam = torch.optim.Adam(self.parameters(), lr=config.lr, fused=fused)
+
+    def load_adam(self, saved: dict[str, Any]) -> None:
+        """Take a checkpoint's moments, but not its choice of kernel, which suited the device that wrote it."""
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": saved["state"]})
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         with seeded(batch["key"], self.device):
@@ -75,20 +82,28 @@ class Batches:
             yield {**batch, "key": rng.key(seed, "dropout", self.number, step)}
 
 
-def accelerator_of(config: LocalizeConfig) -> str:
-    has_gpu = config.accelerator != "cpu" and torch.cuda.is_available()
-    require(has_gpu or config.accelerator != "cuda", "--accelerator cuda finds no GPU. Give cpu or auto.")
-    return "cuda" if has_gpu else "cpu"
+def device_of(config: LocalizeConfig) -> torch.device:
+    return torch.device(choose_accelerator(config.accelerator, "--accelerator"))
 
 
-def train(module: LightningModule, batches: Batches, callbacks: Sequence[Callback], accelerator: str) -> None:
+def announce_hardware(config: LocalizeConfig) -> dict[str, Any]:
+    """Say where the run computes, and return that for run.json."""
+    device = device_of(config)
+    if config.accelerator == "auto" and device.type == "cpu":
+        warn_of_missing_gpu("--accelerator")
+    return announce(device, 1, "32-true")
+
+
+def train(
+    module: LightningModule, batches: Batches, callbacks: Sequence[Callback], device: torch.device
+) -> None:
     """One Trainer run over `batches`."""
     # Freeing one large block makes glibc keep that much heap. Otherwise it hands every step's activations
     # back to the kernel, and faulting them in again is slow.
     torch.empty(30 * 2**20, dtype=torch.uint8)
-    with _quietly(), repeatable():
+    with _quietly(), repeatable(), in_fixed_order(device):
         trainer = Trainer(
-            accelerator=accelerator,
+            accelerator=device.type,
             devices=1,
             plugins=[LightningEnvironment()],  # under SLURM, Lightning would take over signals and ranks
             max_epochs=1,

@@ -12,7 +12,7 @@ from cfl.data.tokens import TokenBatches
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.fast.operators import Unsupported
 from cfl.engines.reference import ReferenceEngine
-from cfl.runtime.modes import seeded
+from cfl.runtime.modes import random_state, seeded
 from cfl.runtime.stateful import overrides
 from cfl.tasks.base import Task
 from cfl.tasks.text import TextTask
@@ -87,9 +87,9 @@ def _small_groups(data: FederatedData) -> list[np.ndarray]:
 
 def _train_once(engine: FastEngine, rows: np.ndarray) -> None:
     with seeded(0, engine.device):
-        before = torch.get_rng_state()
+        before = random_state(engine.device)
         engine.gradient(rows[:1], 0, training=True)
-        draws = not torch.equal(before, torch.get_rng_state())
+        draws = not torch.equal(before, random_state(engine.device))
     if draws and getattr(engine.task.net.config, "layerdrop", None) != 0:
         raise Unsupported("it draws random numbers outside dropout")
 

@@ -1,0 +1,51 @@
+"""The memory that a batch takes in any task, scaled up from what one example was seen to take."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from cfl.data.base import FederatedData
+from cfl.data.tokens import IGNORE, TokenBatches
+from cfl.runtime.memory import PeakMemory
+from cfl.runtime.modes import seeded
+from cfl.tasks.base import Batch, Task
+from cfl.tasks.text import TextTask
+
+
+class Footprint:
+    """Activations grow with a batch's padded input, and logits with its scored positions.
+
+    So a batch takes no more than the example did, times the larger of those two ratios. The example is the
+    longest text, in which attention costs the most for each token.
+    """
+
+    def __init__(self, task: Task, data: FederatedData) -> None:
+        self.task, rows = task, np.concatenate([data.partition.test.rows, data.partition.train.rows[:1]])
+        row = rows[data.table.lengths(rows).argmax()] if isinstance(data, TokenBatches) else rows[0]
+        self.example = task.batch_on_device(data, np.array([row]), None)
+        self.sizes = self._sizes(self.example)
+        self._peaks: dict[bool, int] = {}
+
+    def excess(self, batch: Batch, budget: int) -> float:
+        """How many times too large `batch` is, with its backward pass if autograd is on.
+
+        The example itself always passes, since it cannot be split.
+        """
+        ratio, backward = float((self._sizes(batch) / self.sizes).max()), torch.is_grad_enabled()
+        if ratio <= 1:
+            return ratio
+        if backward not in self._peaks:
+            self._run_example()  # whatever a task does only once must not count
+            with PeakMemory() as memory:
+                self._run_example()
+            self._peaks[backward] = memory.peak * (2 if backward else 1)  # each activation has a gradient
+        return ratio * min(1.0, self._peaks[backward] / budget)
+
+    def _run_example(self) -> None:
+        with seeded(0, next(self.task.parameters()).device):
+            self.task.checked_loss({name: tensor.clone() for name, tensor in self.example.items()})
+
+    def _sizes(self, batch: Batch) -> np.ndarray:
+        scored = int((batch["labels"] != IGNORE).sum()) if isinstance(self.task, TextTask) else 0
+        return np.maximum([sum(tensor.numel() for tensor in batch.values()), scored], 1)
