@@ -35,7 +35,10 @@ def environment(checkout, **more):
 def rounds(checkouts, models, repeats):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     for model in models:
-        workers = [subprocess.Popen([sys.executable, "-c", WORKER], cwd=c, env=environment(c), **pipes) for c in checkouts]
+        workers = [
+            subprocess.Popen([sys.executable, "-c", WORKER], cwd=c, env=environment(c), **pipes)
+            for c in checkouts
+        ]
 
         def timed(worker, model=model):
             print(model, file=worker.stdin, flush=True)
@@ -53,7 +56,13 @@ def fits(checkouts, flags, repeats):
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "cfl.cli", "fit", *flags, "--wandb.mode=offline"]
-            subprocess.run(command, cwd=folder, env=environment(checkout, CFL_CACHE_DIR=folder), check=True, capture_output=True)
+            subprocess.run(
+                command,
+                cwd=folder,
+                env=environment(checkout, CFL_CACHE_DIR=folder),
+                check=True,
+                capture_output=True,
+            )
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
     show("fit", [[timed(checkout) for checkout in checkouts] for _ in range(repeats)])
@@ -63,11 +72,16 @@ def show(name, pairs):
     other, this = (statistics.median(column) for column in zip(*pairs, strict=True))
     ratios = sorted(new / old for old, new in pairs)
     spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-    print(f"{name}: {this:.2f} CPU seconds against {other:.2f}, {statistics.median(ratios):.2f}× ({spread})", flush=True)
+    print(
+        f"{name}: {this:.2f} CPU seconds against {other:.2f}, {statistics.median(ratios):.2f}× ({spread})",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("what", choices=["round", "fit"])
     parser.add_argument("--repeats", type=int, default=3)

@@ -161,7 +161,9 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     parser.add_argument("command", nargs="?", choices=commands, default="round")
-    parser.add_argument("--model", nargs="+", choices=MODELS, help="default: all but miniature for round, else 2-layer")
+    parser.add_argument(
+        "--model", nargs="+", choices=MODELS, help="default: all but miniature for round, else 2-layer"
+    )
     parser.add_argument("--devices", type=int, help="the cohort; default: 100 for 2-layer, else 10")
     parser.add_argument("--only", nargs="+", help="some contenders, variants or tricks; default: all")
     parser.add_argument(

@@ -69,7 +69,10 @@ def gradient(choice: str, workload: Workload, meter: Meter) -> Tensor:
 def batches(workload: Workload, job: DeviceJob) -> list[Batch]:
     """A device's batches, masked, each padded to its own longest example, and already on the accelerator."""
     pack = workload.data.table.shifted if workload.is_causal else None
-    padded = (pack(step.rows).padded(PAD) if pack else workload.data.batch(step.rows, step.key) for step in job.steps)
+    padded = (
+        pack(step.rows).padded(PAD) if pack else workload.data.batch(step.rows, step.key)
+        for step in job.steps
+    )
     return [{name: tensor.to(workload.accelerator) for name, tensor in batch.items()} for batch in padded]
 
 

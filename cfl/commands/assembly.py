@@ -6,17 +6,13 @@ import copy
 import logging
 from functools import partial
 
-import torch
-
 from cfl.callbacks.base import Callback, LiveRun
 from cfl.callbacks.dispatch import notify
 from cfl.callbacks.progress import Progress
 from cfl.commands.keys import FitConfig
-from cfl.commands.model import build_task
-from cfl.commands.parts import build_parts, needs_reference
+from cfl.commands.model import build_engine, build_task
+from cfl.commands.parts import build_parts
 from cfl.data.base import FederatedData
-from cfl.engines.base import LocalTraining
-from cfl.engines.select import select_engine
 from cfl.errors import require
 from cfl.federated.loop import Simulation
 from cfl.federated.results import summarize, write_results
@@ -34,7 +30,7 @@ log = logging.getLogger(__name__)
 class Assembly:
     def __init__(self, config: FitConfig, data: FederatedData, ranks: Ranks, folder: RunFolder) -> None:
         self.config, self.ranks, self.folder = config, ranks, folder
-        settings, parts, (dtype, autocast) = config.federated, build_parts(config), ranks.precision()
+        settings, parts, dtype = config.federated, build_parts(config), ranks.precision()[0]
         begun = (folder.record().get("model") or {}) if folder.has_results else {}
         task = build_task(config, data, ranks.device, dtype, begun.get("revision"))
         ranks.broadcast_module(task)
@@ -44,20 +40,7 @@ class Assembly:
             f"The weights of --model.name {model.get('name')} have changed since the run in {folder.path} began. "
             "Put the old ones back to continue that run, or choose another --out_dir.",
         )
-        partition = data.partition
-        require(partition.train, "No window has training rows. Check --data.start and --data.window_length.")
-        require(partition.test, "No window has test rows. Check --data.start and --data.test_length.")
-
-        scale, bound = 2.0**16 if autocast == torch.float16 else 1.0, parts.aggregator.clip_norm
-        engine, reason = select_engine(
-            settings.engine,
-            task,
-            data,
-            LocalTraining(settings.client_lr, settings.client_clip_norm, autocast, scale, bound),
-            obstacle=needs_reference(parts),
-            eval_batch_size=settings.eval_batch_size,
-            memory_budget_mb=settings.memory_budget_mb,
-        )
+        engine, reason = build_engine(config, task, data, parts, ranks)
         log.info(f"Engine: {engine.name} ({reason}).")
         # A copy, since callbacks see the config.
         self.simulation = Simulation(copy.copy(settings), config.seed, engine, parts, ranks)

@@ -1,4 +1,4 @@
-"""From a config to a task, built for its prepared data."""
+"""From a config to a task, built for its prepared data, and to its engine."""
 
 from __future__ import annotations
 
@@ -7,9 +7,15 @@ import copy
 import torch
 
 from cfl.commands.keys import FitConfig
+from cfl.commands.parts import needs_reference
 from cfl.data.base import FederatedData
+from cfl.engines.base import Engine, LocalTraining
+from cfl.engines.select import select_engine
+from cfl.errors import require
+from cfl.federated.state import Parts
 from cfl.runtime import rng
 from cfl.runtime.modes import seeded, start_training
+from cfl.runtime.ranks import Ranks
 from cfl.tasks.base import Task
 from cfl.tasks.plain import as_task
 from cfl.tasks.transformer import Transformer
@@ -31,3 +37,22 @@ def build_task(
         task.setup_data(data)
     start_training(task.network())
     return task.place(device, dtype)
+
+
+def build_engine(
+    config: FitConfig, task: Task, data: FederatedData, parts: Parts, ranks: Ranks
+) -> tuple[Engine, str]:
+    """The run's engine, and the reason for that choice."""
+    settings, autocast, partition = config.federated, ranks.precision()[1], data.partition
+    require(partition.train, "No window has training rows. Check --data.start and --data.window_length.")
+    require(partition.test, "No window has test rows. Check --data.start and --data.test_length.")
+    scale, bound = 2.0**16 if autocast == torch.float16 else 1.0, parts.aggregator.clip_norm
+    return select_engine(
+        settings.engine,
+        task,
+        data,
+        LocalTraining(settings.client_lr, settings.client_clip_norm, autocast, scale, bound),
+        obstacle=needs_reference(parts),
+        eval_batch_size=settings.eval_batch_size,
+        memory_budget_mb=settings.memory_budget_mb,
+    )

@@ -21,14 +21,9 @@ def launch_flops(device: torch.device) -> float:
 
 
 def automatic_budget(device: torch.device, model_bytes: int) -> int:
-    """Bytes for one group. A GPU is filled."""
+    """Bytes for one group. A GPU is filled, and a CPU gains little from a larger group."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory * 2 // 5
-    return cpu_budget(model_bytes)
-
-
-def cpu_budget(model_bytes: int) -> int:
-    """A CPU gains little from a larger group."""
     return 256 * MB + 3 * model_bytes
 
 

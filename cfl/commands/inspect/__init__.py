@@ -1,13 +1,14 @@
-"""`inspect`: what `fit` would see for a config, without training."""
+"""`inspect`: what `fit` would see for a config, without running it."""
 
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
+from dataclasses import replace
 
-from cfl.commands.inspect import advice, cost, replay, statistics
+from cfl.commands.inspect import advice, replay, statistics
 from cfl.commands.inspect.page import Inspection
 from cfl.commands.keys import FitConfig
 from cfl.data.text import TextData
@@ -19,31 +20,31 @@ __all__ = ["Inspection", "inspect"]
 def inspect(config: FitConfig) -> Inspection:
     """Prepare the data as `fit` would, which also fills its cache, and describe it."""
     data, strategy = config.data.build(), config.replay.build()
-    is_text, kind = isinstance(data, TextData), KINDS.get(config.model.class_path)
-    options = (
-        TransformerOptions(**config.model.arguments)
-        if is_text and kind and config.model.instance is None
-        else None
-    )
-    model = options and SimpleNamespace(tokenizer_name=options.name, revision=options.revision, kind=kind)
+    started = time.perf_counter()
+    from cfl.commands.inspect import cost
+    from cfl.commands.model import build_engine, build_task
+    from cfl.commands.parts import build_parts
+    from cfl.runtime.ranks import Ranks
+
+    ranks = Ranks(replace(config.fabric, devices=1, num_nodes=1))
     with _without_log(logging.getLogger(TextData.__module__)):  # the page holds the same lines
-        data.prepare(model or config.model.build())
-    lines = [(logging.INFO, data.headline()), *data.notes.lines()] if is_text else []
+        task = build_task(config, data, ranks.device, ranks.precision()[0])
+    engine, reason = build_engine(config, task, data, build_parts(config), ranks)
+    start_seconds = time.perf_counter() - started
+    lines = [(logging.INFO, data.headline()), *data.notes.lines()] if isinstance(data, TextData) else []
 
     load = replay.Load.of(config, data.partition.train, strategy)
     windows = statistics.by_window(data, load)
     age_mix, replay_notes = replay.age_mix(config, data.partition, strategy)
-    trained_whole = options and kind == "masked_lm" and not (options.lora_rank or options.freeze)
-    estimate, cost_note = cost.estimate(
-        config, data, options.name if options and trained_whole else None, load
-    )
     return Inspection(
         windows=windows,
         devices=statistics.by_device(data.partition),
         age_mix=age_mix,
         labels=statistics.by_label(data),
-        estimate=estimate,
-        notes=[line for level, line in lines if level < logging.WARNING] + replay_notes + [cost_note],
+        estimate=cost.estimate(config, engine, load, start_seconds),
+        notes=[line for level, line in lines if level < logging.WARNING]
+        + replay_notes
+        + [f"Engine: {engine.name} ({reason}).", cost.NOTE],
         warnings=[line for level, line in lines if level >= logging.WARNING]
         + list(advice.warnings(config, data, strategy, windows, load)),
     )

@@ -20,7 +20,7 @@ from cfl.tasks.text import TextTask
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 METHODS = ("make_batch", "forward", "logits", "loss", "scores", "training_step")
 TOLERANCE = {8: 1e-4, 4: 2e-3, 2: 0.15}
-"""By the bytes of the narrowest weight. Some models round to float32 inside, even in float64."""
+"""By the bytes of an activation. Some models round to float32 inside, even in float64."""
 
 
 def obstacle(task: Task, data: FederatedData) -> str | None:
@@ -58,7 +58,7 @@ def checked_engine(build: Callable[[int], FastEngine], reference: ReferenceEngin
     with seeded(0, device):
         direction = reference.gradient(groups[0])[1] + reference.gradient(groups[1])[1]
         expected = reference.shares(groups, [direction])
-    tolerance = TOLERANCE[min(each.itemsize for each in reference.task.parameters())]
+    tolerance = TOLERANCE[reference.task.net.get_input_embeddings().weight.itemsize]
     reason = ""
     for last_attention in (plain.planner.shape.attentions, 0):
         try:

@@ -78,7 +78,7 @@ class Layers:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, transposed: bool
     ) -> Tensor:
         """x W + bias, or with W `transposed`, as in nn.Linear."""
-        x = x.to(self.autocast or weight.dtype)
+        x = x.to(self.autocast or torch.promote_types(x.dtype, weight.dtype))
         return _Linear.apply(x, self.root_for(weight, bias), self, (weight, bias), segments, transposed)
 
     def affine(self, x: Tensor, gain: Tensor, bias: Tensor | None, segments: Segments) -> Tensor:

@@ -19,6 +19,7 @@ from cfl.engines.fast import dropout
 from cfl.engines.fast.attention import attend
 from cfl.engines.fast.batch import Batch, Positions
 from cfl.engines.fast.layers import Layers, Spread
+from cfl.tasks import halving
 
 IMPLEMENTATION = "cfl"
 ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul"}
@@ -85,7 +86,7 @@ class Operators(TorchFunctionMode):
     def _narrow(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.batch.scored_index) if self._positions(x) is not self.scored else x
 
-    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         x = self._narrow(x) if self.narrowed else x
         at = self._positions(x)
         if x.numel() != len(x) * x.shape[-1]:
@@ -95,11 +96,11 @@ class Operators(TorchFunctionMode):
         return result.view(*x.shape[:-1], -1)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._product(input, weight, bias, True)
+        return self.product(input, weight, bias, True)
 
     def addmm(self, bias: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """GPT-2's Conv1D."""
-        return self._product(x, weight, bias, False)
+        return self.product(x, weight, bias, False)
 
     def embedding(
         self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
@@ -221,6 +222,7 @@ class Operators(TorchFunctionMode):
 HANDLERS: dict[Any, Callable[..., Any]] = {
     F.linear: Operators.linear,
     torch.addmm: Operators.addmm,
+    halving.product: Operators.product,
     F.embedding: Operators.embedding,
     F.layer_norm: Operators.layer_norm,
     F.dropout: Operators.dropout,

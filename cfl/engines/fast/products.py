@@ -24,7 +24,9 @@ def onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 @cache
 def has_quicker_onednn() -> bool:
     """`torch.mm` is MKL's, which leaves part of an AMD CPU's AVX-512 unused."""
-    is_amd = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    is_amd = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get(
+        "cpu_name", ""
+    )
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn()
 
 

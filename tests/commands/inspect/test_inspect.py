@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 from datetime import timedelta
 
 import numpy as np
@@ -8,7 +6,7 @@ import pytest
 from scipy.spatial.distance import jensenshannon
 
 import cfl
-from cfl.commands.inspect import replay
+from cfl.commands.inspect import cost, replay
 from cfl.commands.inspect.statistics import gini, jensen_shannon
 from cfl.data.base import RowIndex
 from tests.data.samples import START, as_table
@@ -138,17 +136,18 @@ def test_it_agrees_with_a_run(tmp_path):
     assert ours[["window", "origin", "examples"]].values.tolist() == theirs.values.tolist()
 
 
-def test_the_estimate_follows_the_work():
-    def amounts(**keys):
-        estimate = stream(**keys).estimate.set_index(["resource", "part"]).amount
-        return estimate["seconds"] / estimate["seconds", "evaluation"], estimate["memory_bytes"].sum()
+def test_the_estimate_follows_the_work(monkeypatch):
+    monkeypatch.setattr(cost, "_trial", lambda do, most: (do(most), (most, 1.0))[1])
 
-    (seconds, memory), (longer, _) = (
-        amounts(),
-        amounts(**{"federated.rounds_per_window": 6, "warmup.epochs": 0}),
-    )
-    assert longer["rounds"] == pytest.approx(3 * seconds["rounds"]) and longer["warm-up"] == 0
-    assert amounts(**{"model.name": "scratch:base"})[1] > memory + 4 * 85e6
+    def amounts(**keys):
+        return stream(**keys).estimate.set_index(["resource", "part"]).amount
+
+    usual, longer = amounts(), amounts(**{"federated.rounds_per_window": 6, "warmup.epochs": 0})
+    assert longer["seconds", "rounds"] == pytest.approx(3 * usual["seconds", "rounds"])
+    assert longer["seconds", "warm-up"] == usual["seconds", "attribution"] == 0 < usual["seconds", "warm-up"]
+    adapted = amounts(**{"model": "CausalLM", "model.lora_rank": 1, "attribution.enabled": True})
+    assert adapted["seconds", "attribution"] > 0
+    assert adapted["disk_bytes", "checkpoints"] == 2 * 4 * (32 + 96 + 32 + 32 + 32 + 128 + 128 + 32)
 
 
 def test_a_large_population_is_sampled_faithfully():
@@ -182,14 +181,4 @@ def test_strategies_of_ones_own():
 def test_data_that_is_not_text():
     seen = cfl.inspect(data=ToyData([[3, 0], [1, 2]]), model=Mean)
     assert seen.windows.train.tolist() == [4, 2] and "drift" not in seen.windows
-    assert seen.estimate.empty and "no estimate of cost" in str(seen)
-
-
-def test_the_command_loads_no_training_library():
-    code = (
-        "import sys; from cfl.cli import main;"
-        "main(['inspect', '--data.synthetic.devices', '20', '--data.windows', '2']);"
-        "print({'torch', 'lightning', 'transformers'} & set(sys.modules))"
-    )
-    page = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert "Synthetic data: " in page and page.endswith("set()\n")
+    assert "Engine: reference" in str(seen) and "Time " in str(seen)
