@@ -12,7 +12,6 @@ from cfl.commands.inspect import advice, replay, statistics
 from cfl.commands.inspect.page import Inspection
 from cfl.commands.keys import FitConfig
 from cfl.data.text import TextData
-from cfl.tasks.settings import KINDS, TransformerOptions
 
 __all__ = ["Inspection", "inspect"]
 

@@ -147,7 +147,9 @@ def test_the_estimate_follows_the_work(monkeypatch):
     assert longer["seconds", "warm-up"] == usual["seconds", "attribution"] == 0 < usual["seconds", "warm-up"]
     adapted = amounts(**{"model": "CausalLM", "model.lora_rank": 1, "attribution.enabled": True})
     assert adapted["seconds", "attribution"] > 0
-    assert adapted["disk_bytes", "checkpoints"] == 2 * 4 * (32 + 96 + 32 + 32 + 32 + 128 + 128 + 32)
+    assert (
+        adapted["disk_bytes", "checkpoints"] == 2 * 4 * 2 * 16 * 128
+    )  # 2 files, float32, 2 layers of width 128
 
 
 def test_a_large_population_is_sampled_faithfully():
