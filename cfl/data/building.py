@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from cfl.data import labels, sampling, vocabulary, windows
-from cfl.data.base import RowIndex, ranges
+from cfl.data.base import RowIndex
 from cfl.data.corpus import PARTS, Corpus, fingerprints
 from cfl.data.notes import Notes
 from cfl.data.options import MAX_CELLS, Sampling, Windowing
 from cfl.data.rows import WARMUP, SourceRows
-from cfl.data.tokenizing import tokenize
+from cfl.data.tokenizing import take_runs, tokenize
 from cfl.data.vocabulary import Vocabulary
 from cfl.errors import require
 from cfl.runtime import rng
@@ -77,6 +77,7 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
 
     kept_ids = _kept_ids(inner, pieces, recipe.cut_vocabulary, notes)
     table = _write_tokens(folder, inner, np.minimum(lengths, most), examples, pieces, kept_ids)
+    del inner
     if frame is not None:
         table["frame"] = [np.searchsorted(kept_ids, side).tolist() for side in frame]
         np.save(folder / "labels.npy", classes[used[examples.row]])
@@ -178,18 +179,19 @@ def _write_tokens(
     new_id = np.zeros(pieces.backend.get_vocab_size(), np.int32)
     new_id[kept_ids] = np.arange(len(kept_ids))
     role = {name: int(new_id[index or 0]) for name, index in pieces.roles.items()}
-    starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    ends = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) * inner.itemsize
     offsets = np.concatenate([[0], np.cumsum(lengths[examples.row] + 2, dtype=np.int64)])
     with (folder / "tokens.npy").open("wb") as file:
         header = {"descr": "<i4", "fortran_order": False, "shape": (int(offsets[-1]),)}
         np.lib.format.write_array_header_1_0(file, header)
         for first in range(0, len(examples.row), WRITE_ROWS):
             block = examples.row[first : first + WRITE_ROWS]
-            begins = offsets[first : first + len(block)] - offsets[first]
-            tokens = np.full(offsets[first + len(block)] - offsets[first], role["sep"], "<i4")
-            tokens[begins] = role["cls"]
-            tokens[ranges(begins + 1, lengths[block])] = new_id[inner[ranges(starts[block], lengths[block])]]
-            file.write(tokens.tobytes())
+            edges = offsets[first : first + len(block) + 1] - offsets[first]
+            tokens, is_text = np.full(edges[-1], role["sep"], "<i4"), np.ones(edges[-1], bool)
+            tokens[edges[:-1]] = role["cls"]
+            is_text[edges[:-1]] = is_text[edges[1:] - 1] = False
+            tokens[is_text] = new_id.take(take_runs(inner, ends, block)[0])
+            file.write(tokens.data)
     np.save(folder / "offsets.npy", offsets)
     np.save(folder / "identities.npy", examples.identity)
     np.save(folder / "kept_ids.npy", kept_ids)

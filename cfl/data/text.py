@@ -41,8 +41,8 @@ class TextData(TokenBatches, FederatedData):
     """Rows of device, time and text, cut into windows that each end in a test part.
 
     Args:
-        source: A file, folder or glob (Parquet, Arrow, CSV, TSV, JSON), hf:NAME for a hub data set, or
-            synthetic for the built-in stream. From Python, also a pandas or Arrow table or a Dataset.
+        source: A file, folder or glob (Parquet, Arrow, CSV, TSV, xlsx, JSON), hf:NAME[@REVISION] for a hub data
+            set, or synthetic for the built-in stream. From Python, also a pandas or Arrow table or a Dataset.
         device_column: A name, a dotted path into nested fields, or a number from 1.
         time_column: The column of timestamps.
         text_column: The column of text.
@@ -71,6 +71,7 @@ class TextData(TokenBatches, FederatedData):
         separator: The character between CSV fields; null finds a comma, tab, semicolon or bar.
         quoting: Whether double quotes enclose CSV fields; false makes them plain text.
         encoding: The encoding of text files; null reads UTF-8, UTF-16 and Windows-1252.
+        records_path: Where the records lie in a JSON document, such as chats.list; null finds them.
         skip_bad_rows: Drop and count rows that cannot be read, where the run would otherwise stop.
         synthetic: The built-in stream.
     """
@@ -111,6 +112,7 @@ class TextData(TokenBatches, FederatedData):
         separator: str | None = None,
         quoting: bool = True,
         encoding: str | None = None,
+        records_path: str | None = None,
         skip_bad_rows: bool = False,
         synthetic: SyntheticOptions = SyntheticOptions(),  # noqa: B008
     ) -> None:
@@ -123,7 +125,9 @@ class TextData(TokenBatches, FederatedData):
         reading = Reading(
             *columns, time_format, day_first, timezone, separator, quoting, encoding, skip_bad_rows
         )
-        self.reading = replace(reading, label_column=label_column, group_column=group_column)
+        self.reading = replace(
+            reading, label_column=label_column, group_column=group_column, records_path=records_path
+        )
         if self.is_synthetic:
             require(
                 reading.columns == Reading().columns

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +38,16 @@ def tokenize(texts: pa.ChunkedArray, backend: Tokenizer, most: int) -> tuple[np.
         pieces.append(ids.astype(dtype))
         counts.append(lengths.astype(np.int32))
     return np.concatenate(pieces), np.concatenate(counts)
+
+
+def take_runs(values: np.ndarray, edges: np.ndarray, chosen: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The chosen runs of `values` end to end, and their edges. Edges count bytes: Arrow takes those fastest."""
+    runs = pa.Array.from_buffers(
+        pa.large_binary(), len(edges) - 1, [None, *map(pa.py_buffer, (edges, values))]
+    )
+    _, offsets, content = runs.take(chosen).buffers()
+    edges = np.frombuffer(offsets, np.int64, len(chosen) + 1)
+    return np.frombuffer(content, values.dtype, edges[-1] // values.itemsize), edges
 
 
 def _blocks(texts: pa.ChunkedArray, size: int) -> Iterator[pa.Array]:
@@ -78,11 +89,17 @@ class _ByWord:
 
     def __call__(self, texts: pa.Array) -> pa.Array:
         split = pc.split_pattern(texts, " ")
-        met = split.flatten().dictionary_encode()
-        new = met.dictionary.filter(pc.invert(pc.is_in(met.dictionary, self.words)))
-        words = pa.concat_arrays([self.words, new])
-        pieces = pa.concat_arrays([self.pieces, _encode(new, self.backend)])
+        met, words, pieces = split.flatten(), self.words, self.pieces
+        places = pc.index_in(met, words)
+        if places.null_count:
+            unknown = places.is_null()
+            new = met.filter(unknown).dictionary_encode()
+            places = pc.replace_with_mask(
+                places, unknown, pc.add(new.indices, pa.scalar(len(words), pa.int32()))
+            )
+            words = pa.concat_arrays([words, new.dictionary])
+            pieces = pa.concat_arrays([pieces, _encode(new.dictionary, self.backend)])
         if words.nbytes <= REMEMBERED_BYTES:
             self.words, self.pieces = words, pieces
-        by_word = pieces.take(pc.index_in(met.dictionary, words).take(met.indices))
-        return pa.LargeListArray.from_arrays(by_word.offsets.take(split.offsets), by_word.values)
+        ids, edges = take_runs(pieces.values.to_numpy(), pieces.offsets.to_numpy() * 4, places)
+        return pa.LargeListArray.from_arrays(edges[split.offsets.to_numpy()] // 4, ids)
