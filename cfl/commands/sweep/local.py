@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+from cfl.commands.sweep.worker import Worker
+from cfl.config.layers import read_file
 from cfl.errors import CflError
 from cfl.runs.sweep import Sweep, SweepEntry
 from cfl.runtime import files
 from cfl.runtime.messages import LOGGED
 from cfl.runtime.signals import SIGNALS, StopRequest
 
-CFL = [sys.executable, "-m", "cfl.cli"]
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.02
 
 
 def run_here(sweep: Sweep, runs: Sequence[SweepEntry], jobs: int) -> int:
@@ -26,51 +25,68 @@ def run_here(sweep: Sweep, runs: Sequence[SweepEntry], jobs: int) -> int:
 
     Returns 0 if all are then finished, 128 + n if signal n stopped the sweep or a run, and 1 otherwise.
     """
-    waiting, active = deque(runs), dict[subprocess.Popen[bytes], SweepEntry]()
+    waiting, active, workers = deque(runs), dict[int, SweepEntry](), dict[int, Worker]()
     stopped_by, forwarded = 0, False
     with StopRequest() as stop:
         try:
             while active or (waiting and not stop.signal_number):
                 while waiting and len(active) < jobs and not stop.signal_number:
-                    run = waiting.popleft()
+                    run, slot = waiting.popleft(), min(set(range(jobs)) - set(active))
                     if sweep.folder(run).status() not in ("finished", "running"):
-                        active[_start(sweep, run, jobs)] = run
+                        if slot not in workers or workers[slot].process.poll() is not None:
+                            workers[slot] = Worker(_environment(slot, jobs))
+                        _start(sweep, run, workers[slot])
+                        active[slot] = run
                 if stop.signal_number and not forwarded:
                     forwarded = True
-                    for process in active:
-                        process.terminate()  # never SIGINT: after the terminal's own, that would skip the save
-                for process in [process for process in active if process.poll() is not None]:
-                    stopped_by = _conclude(sweep, active.pop(process), process.returncode) or stopped_by
+                    for slot in active:  # never SIGINT: after the terminal's own, that would skip the save
+                        workers[slot].process.terminate()
+                for slot in list(active):
+                    if (code := workers[slot].poll()) is not None:
+                        stopped_by = _conclude(sweep, active.pop(slot), code) or stopped_by
                 time.sleep(POLL_SECONDS)
         finally:
-            for process in active:
-                process.terminate()
+            for worker in workers.values():
+                worker.close()
     if all(sweep.folder(run).finished for run in runs):
         return 0
     stopped_by = stop.signal_number or stopped_by
     return 128 + stopped_by if stopped_by else 1
 
 
-def _start(sweep: Sweep, run: SweepEntry, jobs: int) -> subprocess.Popen[bytes]:
-    folder, log = sweep.folder(run), sweep.log_path(run)
-    command = [*CFL, sweep.command, f"--config={sweep.config_path(run)}", f"--out_dir={folder.path}"]
+def _environment(slot: int, jobs: int) -> dict[str, str]:
+    """Jobs share the CPUs, and any GPUs that CUDA_VISIBLE_DEVICES lists."""
     environment = os.environ | {LOGGED: "1"}
     if jobs > 1:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         environment.setdefault("OMP_NUM_THREADS", str(max(1, cpus // jobs)))
+        if gpus := [each for each in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[slot % len(gpus) :: jobs])
+    return environment
+
+
+def _start(sweep: Sweep, run: SweepEntry, worker: Worker) -> None:
+    folder, log, config = sweep.folder(run), sweep.log_path(run), sweep.config_path(run)
     try:
         files.remove(folder.path / "error.txt")
         log.parent.mkdir(exist_ok=True)
-        with log.open("ab", buffering=0) as output:
-            output.write(f"\n--- started {time.strftime('%Y-%m-%d %H:%M:%S')}\n".encode())
-            print(f"{run.index:>4}  {'started':<8}  {run.name}", flush=True)
-            return subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, env=environment
-            )
+        with log.open("a") as output:
+            output.write(f"\n--- started {time.strftime('%Y-%m-%d %H:%M:%S')}\n")
+        print(f"{run.index:>4}  {'started':<8}  {run.name}", flush=True)
+        worker.start(
+            [sweep.command, f"--config={config}", f"--out_dir={folder.path}"], log, _has_ranks(config)
+        )
     except OSError as error:
         raise CflError(
             f"Cannot start {run.name}: {error}. Mend that and run the same command again."
         ) from error
+
+
+def _has_ranks(config: Path) -> bool:
+    try:
+        return read_file(config).get("fabric.devices", "1") != "1"
+    except CflError:
+        return False  # the run will say what is wrong with it
 
 
 def _conclude(sweep: Sweep, run: SweepEntry, code: int) -> int:

@@ -92,6 +92,7 @@ def serve(run: Callable[[list[str], bool], int]) -> None:
 
 def _in_child(run: Callable[[list[str], bool], int], words: list[str], log: str, fresh: bool) -> int:
     try:
+        atexit._clear()  # those are the worker's: W&B's would delete a folder that the next run needs
         for number in SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)

@@ -154,9 +154,7 @@ class _Linear(torch.autograd.Function):
         weight, bias = tensors
         ctx.save_for_backward(x if weight in layers.trained else None)
         ctx.arguments = layers, weight, bias, segments, transposed
-        return layers.multiply(
-            x, weight, bias, segments, transposed
-        ).detach()  # no view, so that it may be reused
+        return layers.multiply(x, weight, bias, segments, transposed)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:

@@ -129,7 +129,7 @@ class Network:
                 operators.site = site
                 logits = self._run_head(kind, leaves, part, operators)
                 with torch.no_grad():
-                    terms, g = loss(logits.detach(), part)
+                    terms, g = loss(logits.data, part)  # in place, unseen by autograd, which would copy
                 losses.append(terms)
                 if g is not None and logits.requires_grad:
                     wanted = [layers.root, *(leaves[name] for name in grads)]

@@ -5,14 +5,21 @@ from types import SimpleNamespace
 import pytest
 
 from cfl import cli
-from cfl.commands.sweep import local
+from cfl.commands.sweep import worker
+
+SERVE = (
+    "import os, sys; from cfl.commands.sweep.worker import serve;"
+    "serve(lambda words, fresh: os.execv(sys.executable, [sys.executable, sys.argv[1], *words]))"
+)
 
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch, capsys):
     """Runs `cfl sweep` in an empty folder, on `grid` if one is given, with the stand-in for `fit`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(local, "CFL", [sys.executable, str(Path(__file__).with_name("stand_in.py"))])
+    monkeypatch.setattr(
+        worker, "COMMAND", [sys.executable, "-c", SERVE, str(Path(__file__).with_name("stand_in.py"))]
+    )
 
     def call(*flags, grid=None):
         if grid is not None:

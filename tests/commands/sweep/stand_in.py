@@ -27,6 +27,10 @@ folder.mkdir(exist_ok=True)
 with FileLock(folder / ".lock"):
     (folder / "config.yaml").write_text(config.read_text())
     (folder / "run.json").write_text("{}")
+    (folder / "parent").write_text(str(os.getppid()))
+    if action == "kill the worker":
+        os.kill(os.getppid(), signal.SIGKILL)
+        os._exit(1)
     if action == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     if action == "diverge":

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from cfl.commands.sweep import local
+from cfl.commands.sweep import local, worker
 
 GRID = "grid: {seed: [0, 1, 2, 3]}"
 FOLDER = Path("runs/study")
@@ -24,9 +24,7 @@ def indices():
 
 
 def in_background(*flags, **options):
-    code = (
-        f"import sys, cfl.cli, cfl.commands.sweep.local as m; m.CFL = {local.CFL!r}; sys.exit(cfl.cli.main())"
-    )
+    code = f"import sys, cfl.cli, cfl.commands.sweep.worker as m; m.COMMAND = {worker.COMMAND!r}; sys.exit(cfl.cli.main())"
     return subprocess.Popen(
         [sys.executable, "-c", code, "sweep", "--config", "study.yaml", *flags], **options
     )
@@ -134,3 +132,18 @@ def test_planning_loads_no_torch(sweep):
     code = "import sys, cfl.cli; sys.exit(cfl.cli.main() or 'torch' in sys.modules)"
     for flags in (["--help"], ["--config", "study.yaml", "--list"]):
         assert subprocess.run([sys.executable, "-c", code, "sweep", *flags]).returncode == 0
+
+
+def test_runs_share_a_worker_and_outlive_its_death(sweep, monkeypatch):
+    monkeypatch.setenv("SEED_1", "kill the worker")
+    assert "1 failed, 3 finished" in sweep(grid=GRID).out
+    parents = [(FOLDER / f"seed={seed}/parent").read_text() for seed in range(4)]
+    assert parents[0] == parents[1] != parents[2] == parents[3]
+
+
+def test_jobs_share_the_listed_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    shares = {
+        jobs: [local._environment(n, jobs)["CUDA_VISIBLE_DEVICES"] for n in range(jobs)] for jobs in (1, 2, 5)
+    }
+    assert shares == {1: ["4,5,6,7"], 2: ["4,6", "5,7"], 5: ["4", "5", "6", "7", "4"]}
