@@ -28,9 +28,13 @@ WARM = (
     "cfl.commands.fit",
     "cfl.callbacks.attribution",
     "cfl.callbacks.wandb_log",
+    "cfl.callbacks.words",
     "cfl.data.building",
     "cfl.data.loading",
     "cfl.tasks.masked_lm",
+    "cfl.report.closing",
+    "cfl.report.wandb_charts",
+    "pyarrow.dataset",
     "pyarrow.parquet",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.modeling_bert",
@@ -117,9 +121,21 @@ def _run_command(words: list[str], fresh: bool) -> int:
     return importlib.import_module("cfl.cli").main()
 
 
+def _warm_up() -> None:
+    """Imports, and what libraries work out on first use. Nothing here starts a thread or touches a GPU."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    from cfl.commands.keys import FitConfig
+    from cfl.config import load
+
+    get_checkpoint_conversion_mapping("bert")
+    load(FitConfig)
+    for name in WARM:
+        importlib.import_module(name)
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    for name in WARM:
-        with suppress(ImportError):  # a run that needs it will say so
-            importlib.import_module(name)
+    with suppress(ImportError):  # a run that needs it will say so
+        _warm_up()
     serve(_run_command)
