@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from cfl.attribution.tracked import is_pruned
 from cfl.errors import require
@@ -143,9 +143,10 @@ class _Differentiable(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+        redispatch = getattr(torch.overrides, "redispatch_function", None)  # torch 2.11 lacks it
+        if redispatch and func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             with self:  # a checkpoint runs its forward pass again in there
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch(func, types, args, kwargs)
         if func in (F.embedding, F.embedding_bag) and kwargs.get("max_norm") is not None:
             rows, most = args[1], kwargs["max_norm"]
             norms = torch.linalg.vector_norm(rows, kwargs["norm_type"], dim=1, keepdim=True)

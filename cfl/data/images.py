@@ -70,7 +70,9 @@ class ImageData(FederatedData):
         )
 
     def prepare(self, model: Any) -> None:
-        require(not hasattr(model, "tokenizer_name"), "ImageData needs an image model. Add --model CNN.")
+        require(
+            getattr(model, "tokenizer_name", None) is None, "ImageData needs an image model. Add --model CNN."
+        )
         tasks = [
             task.sample(self.max_train_examples, self.max_test_examples, self.seed)
             for task in load_tasks(self.scenario, self.domain, self.root, self.download)

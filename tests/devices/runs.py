@@ -15,7 +15,6 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 import cfl
 from cfl.commands.localize import run as localizing
 from cfl.commands.localize import sequence, training
-from cfl.data.images import ImageData
 from cfl.errors import Interrupted
 from cfl.runtime.ranks import Ranks
 from tests.devices import fake
@@ -60,14 +59,9 @@ FITS = {
 FITS["masked, fast, bf16"] = [TEXT, COMMON, {"fabric.precision": "bf16-mixed", "federated.engine": "fast"}]
 
 
-class Images(ImageData):
-    def prepare(self, model):
-        super().prepare(None)
-
-
 def config_of(name, images):
     data = {
-        "class_path": Images,
+        "class_path": "ImageData",
         "scenario": "itl",
         "devices": 6,
         "root": str(images),

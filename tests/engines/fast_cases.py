@@ -25,6 +25,8 @@ PAD, START, END, MASK = 1, 0, 2, 3
 class Text(TokenBatches, FederatedData):
     """Random rows. A few inner pieces are the padding piece, as when a user's text spells it out."""
 
+    tokenizer_name = None
+
     def __init__(self, seed=0, rows=60, vocab=40, longest=12):
         generator = np.random.default_rng(seed)
         offsets = np.concatenate([[0], np.cumsum(generator.integers(3, longest + 1, rows))])

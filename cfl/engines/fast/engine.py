@@ -48,7 +48,7 @@ class FastEngine(Engine):
         memory_budget_mb: int | None = None,
         last_attention: int = 0,
     ) -> None:
-        super().__init__(task, data, training, eval_batch_size)
+        super().__init__(task, data, training, eval_batch_size, memory_budget_mb)
         assert isinstance(data, TokenBatches)
         self.table, self.device = data.table, self.weights.device
         self.parameters = list(self.weights.parameters.values())
@@ -56,7 +56,7 @@ class FastEngine(Engine):
         self.network.last_attention = last_attention
         model_bytes = sum(parameter.nbytes for parameter in task.parameters())
         automatic = hardware.automatic_budget(self.device, model_bytes)
-        budget = automatic if memory_budget_mb is None else memory_budget_mb * hardware.MB
+        budget = self.budget
         with self._plain_modes():
             shape = self.network.shape(self._batch([data.partition.train.rows[:1]], None), self.parameters)
         self.planner = Planner(
