@@ -32,6 +32,11 @@ def aligned(width: int) -> int:
     return -(-width // 16) * 16
 
 
+def needs_no_alignment(inner: int, width: int) -> bool:
+    """Whether a product's result may be contiguous. With a long inner dimension, writing is little of the work."""
+    return width < ALIGNED_FROM or width == aligned(width) or inner >= ALIGNED_FROM
+
+
 def aligned_rows(like: Tensor, count: int, width: int) -> Tensor:
     """An empty [count, width] matrix whose long rows have the aligned stride."""
     return like.new_empty(count, aligned(width) if width >= ALIGNED_FROM else width)[:, :width]

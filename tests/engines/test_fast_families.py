@@ -1,14 +1,17 @@
 """The fast engine against the reference, on each family's own forward pass. Texts outgrow the sliding windows."""
 
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from cfl.engines.base import LocalTraining
-from cfl.engines.fast import cross_entropy
+from cfl.engines.fast import cross_entropy, products
 from cfl.engines.fast.check import checked_engine
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.fast.groups import Planner
@@ -164,3 +167,49 @@ def test_a_base_in_bf16_under_float32_adapters(family, autocast):
     assert_same_update(
         engines(module, Text(), replace(CLIPPED, autocast=autocast))[0].train(cohort()), expected, 0.1
     )
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_rslora": True}, {"lora_bias": True}, {"lora_dropout": 1e-12}], ids=str
+)
+def test_other_kinds_of_lora(options):
+    module = task("bert")
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=2, target_modules=["query", "dense"], **options), module.net
+    )
+    fast, reference = engines(module, Text(), CLIPPED)
+    assert_same_update(fast.train(cohort()), reference.train(cohort()))
+
+
+@pytest.mark.skipif(not products.has_onednn(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_onednn_computes_the_same(family):
+    fast, reference = engines(task(family, dtype=torch.float32), Text(), CLIPPED)
+    forced = {
+        "ONEDNN_FLOPS": 0,
+        "has_quicker_onednn": lambda: True,
+        "onednn": mock.Mock(wraps=products.onednn),
+    }
+    with forced_paths(0.0), mock.patch.multiple(products, **forced):
+        assert_same_update(fast.train(cohort()), reference.train(cohort()), 1e-4)
+    assert forced["onednn"].called
+
+
+@pytest.mark.parametrize(("family", "lora"), [("bert", False), ("gpt2", False), ("llama", True)])
+def test_under_bf16_nearly_all_flops_of_the_products_are_narrow(family, lora):
+    flops = Counter()
+
+    class Flops(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket.__name__.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
+                a, b = [each for each in args if isinstance(each, torch.Tensor)][-2:]
+                flops[a.dtype] += a.numel() * b.shape[-1]
+            return op(*args, **(kwargs or {}))
+
+    module = task(
+        family, lora=lora, dtype=torch.float32, hidden_size=128, intermediate_size=512, vocab_size=1000
+    )
+    fast = engines(module, Text(), replace(CLIPPED, autocast=torch.bfloat16))[0]
+    with forced_paths(0.0), Flops():
+        assert fast.train(cohort()).delta.dtype == torch.float32
+    assert flops[torch.bfloat16] > 0.95 * flops.total()

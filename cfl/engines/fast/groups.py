@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cfl.data.tokens import TokenTable
 from cfl.engines.base import Work
+from cfl.engines.fast.layers import is_thin
 from cfl.engines.fast.network import Shape
 from cfl.engines.fast.segments import starts_of
 from cfl.engines.jobs import DeviceJob
@@ -45,6 +46,8 @@ class Matrices:
             sum(each.numel() for each in weights),
             sum(sum(each.shape) for each in weights),
         )
+        self.kept = sum(sum(each.shape) for each in weights if not is_thin(each))
+        """The numbers that a row keeps in their factors. A thin matrix's gradient is written out at once."""
 
     def corrections(self, steps: Any, row_pairs: Any) -> Any:
         """`row_pairs` counts the ordered pairs of rows from different steps."""
@@ -181,7 +184,9 @@ class Planner:
         """About how many numbers each example keeps alive in a step: activations, gradients and logits."""
         shape = self.shape
         per_token = (
-            2 * self.tokens.edges + self.frozen_tokens.edges + 4 * shape.attentions * shape.heads * lengths
+            2 * self.tokens.kept
+            + 1.5 * self.frozen_tokens.kept
+            + 4 * shape.attentions * shape.heads * lengths
         )
         per_term = (
             2 * self.scored.edges + self.frozen_scored.edges - (0 if shape.head_is_trained else shape.classes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,18 @@ from cfl.engines.fast import products
 from cfl.engines.fast.gradients import Dense, Factored, Gradient, LookUps, Scaled, Tied, total_of
 from cfl.engines.fast.segments import Segments, send, wide
 from cfl.runtime import hardware
+
+
+class Adapter(NamedTuple):
+    """Adds scale · x Aᵀ Bᵀ to a linear layer's output."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+def is_thin(matrix: Tensor) -> bool:
+    return min(matrix.shape) * 16 <= max(matrix.shape) and min(matrix.shape) <= 32
 
 
 @dataclass
@@ -75,11 +87,18 @@ class Layers:
         return self.root if any(each in self.trained for each in parameters if each is not None) else None
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, transposed: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        segments: Segments,
+        transposed: bool,
+        adapter: Adapter | None = None,
     ) -> Tensor:
         """x W + bias, or with W `transposed`, as in nn.Linear."""
         x = x.to(self.autocast or torch.promote_types(x.dtype, weight.dtype))
-        return _Linear.apply(x, self.root_for(weight, bias), self, (weight, bias), segments, transposed)
+        root = self.root_for(weight, bias, *(adapter or ())[:2])
+        return _Linear.apply(x, root, self, (weight, bias, transposed, adapter), segments)
 
     def affine(self, x: Tensor, gain: Tensor, bias: Tensor | None, segments: Segments) -> Tensor:
         """A layer norm's gain and bias."""
@@ -95,24 +114,49 @@ class Layers:
     def multiply(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, segments: Segments, transposed: bool
     ) -> Tensor:
+        """As `linear`, outside autograd."""
+        matrix, bias = self.value(weight), None if bias is None else self.value(bias).to(x.dtype)
+        width = matrix.shape[-2 if transposed else -1]
+        own_bias = bias is not None and bias.dim() == 2
+        fresh = matrix.dim() == 2 and (not own_bias or products.takes_onednn(x, matrix))
+        if fresh and hardware.needs_no_alignment(x.shape[1], width):
+            result = products.product(
+                x, (matrix.T if transposed else matrix).to(x.dtype), None if own_bias else bias
+            )
+            if own_bias and bias is not None:
+                result += segments.spread(bias)
+            return self._add_past(result, x, weight, segments, transposed)
+        result = hardware.aligned_rows(x, len(x), width)
+        if bias is not None:
+            segments.spread_into(result, bias)
+        return self.add_product(result, x, weight, segments, transposed, beta=int(bias is not None))
+
+    def add_product(
+        self, target: Tensor, x: Tensor, weight: Tensor, segments: Segments, transposed: bool, beta: int = 1
+    ) -> Tensor:
+        """target = beta · target + x W, with each device's W."""
         matrix = self.value(weight).to(x.dtype)
-        matrix = matrix.mT if transposed else matrix
-        width = matrix.shape[-1]
-        bias = None if bias is None else self.value(bias).to(x.dtype)
-        shared = matrix.dim() == 2 and (bias is None or bias.dim() == 1)
-        if shared and (width < hardware.ALIGNED_FROM or width == hardware.aligned(width)):
-            result = products.product(x, matrix, bias)
-        else:
-            result = hardware.aligned_rows(x, len(x), width)
-            if bias is not None:
-                segments.spread_into(result, bias)
-            if matrix.dim() == 2:
-                products.add_product(result, x, matrix, beta=int(bias is not None))
-            else:
-                segments.add_product(result, x, matrix, beta=int(bias is not None))
+        add = products.add_product if matrix.dim() == 2 else segments.add_product
+        add(target, x, matrix.mT if transposed else matrix, beta)
+        return self._add_past(target, x, weight, segments, transposed)
+
+    def _add_past(
+        self, target: Tensor, x: Tensor, weight: Tensor, segments: Segments, transposed: bool
+    ) -> Tensor:
         for step, rates in self.past.get(weight, ()):
-            step.add_product(result, x, segments, rates, transposed)
-        return result
+            step.add_product(target, x, segments, rates, transposed)
+        return target
+
+    def record_matrix(self, weight: Tensor, g: Tensor, x: Tensor, segments: Segments) -> None:
+        """Its gradient is GᵀX. A thin matrix's is written out, which frees the factors."""
+        if weight not in self.trained:
+            return
+        dtype = (
+            weight.dtype if g.dtype == torch.float16 else g.dtype
+        )  # scaled by a rate, float16 would underflow
+        factored = Factored(g.detach().to(dtype), x.detach().to(dtype), segments)
+        choose = (self.for_norms or is_thin(weight)) and weight not in self.past
+        self.uses[weight].append(factored.for_norms() if choose else factored)
 
     def record(self, parameter: Tensor | None, rows: Tensor, segments: Segments) -> None:
         """A vector's gradient, from each row's."""
@@ -143,33 +187,33 @@ class Spread(torch.autograd.Function):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        root: Tensor | None,
-        layers: Layers,
-        tensors: Any,
-        segments: Segments,
-        transposed: bool,
+        ctx: Any, x: Tensor, root: Tensor | None, layers: Layers, layer: Any, segments: Segments
     ) -> Tensor:
-        weight, bias = tensors
-        ctx.save_for_backward(x if weight in layers.trained else None)
-        ctx.arguments = layers, weight, bias, segments, transposed
-        return layers.multiply(x, weight, bias, segments, transposed)
+        (weight, bias, transposed, adapter), middle = layer, None
+        result = layers.multiply(x, weight, bias, segments, transposed)
+        if adapter is not None:
+            middle = layers.multiply(x, adapter.a, None, segments, True).mul_(adapter.scale)
+            layers.add_product(result, middle, adapter.b, segments, True)
+        ctx.save_for_backward(x if adapter or weight in layers.trained else None, middle)
+        ctx.arguments = layers, layer, segments
+        return result
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (layers, weight, bias, segments, transposed) = ctx.saved_tensors, ctx.arguments
-        if x is not None:
-            # Scaled by a rate, float16 factors would underflow.
-            factors = [
-                each.detach().to(weight.dtype if g.dtype == torch.float16 else g.dtype) for each in (g, x)
-            ]
-            factored = Factored(factors[not transposed], factors[transposed], segments)
-            choose = layers.for_norms and weight not in layers.past
-            layers.uses[weight].append(factored.for_norms() if choose else factored)
+        (x, middle), (layers, (weight, bias, transposed, adapter), segments) = (
+            ctx.saved_tensors,
+            ctx.arguments,
+        )
+        layers.record_matrix(weight, g if transposed else x, x if transposed else g, segments)
         layers.record(bias, g, segments)
         back = layers.multiply(g, weight, None, segments, not transposed) if ctx.needs_input_grad[0] else None
-        return back, None, None, None, None, None
+        if adapter is not None:
+            inner = layers.multiply(g, adapter.b, None, segments, False).mul_(adapter.scale)
+            layers.record_matrix(adapter.b, g, middle, segments)
+            layers.record_matrix(adapter.a, inner, x, segments)
+            if back is not None:
+                layers.add_product(back, inner, adapter.a, segments, False)
+        return back, None, None, None, None
 
 
 class _Affine(torch.autograd.Function):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from cfl.engines.fast import cross_entropy
+from cfl.engines.fast import adapters, cross_entropy
 from cfl.engines.fast.batch import Batch, Positions
 from cfl.engines.fast.layers import Layers, Spread
 from cfl.engines.fast.operators import IMPLEMENTATION, Operators
@@ -49,6 +49,8 @@ class Network:
             for name, child in part.named_children():
                 if type(child) is NewGELUActivation:  # the same function, in one operator instead of eight
                     setattr(part, name, nn.GELU("tanh"))
+                elif adapters.is_plain_lora(child):
+                    setattr(part, name, adapters.Adapted(child))
         self.body = getattr(self.net.base_model, "decoder", self.net.base_model)
         accepted, config = inspect.signature(self.body.forward).parameters, self.net.config
         self.has_types = "token_type_ids" in accepted and bool(getattr(config, "type_vocab_size", 0))

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from cfl.engines.fast import dropout
+from cfl.engines.fast import adapters, dropout
 from cfl.engines.fast.attention import attend
 from cfl.engines.fast.batch import Batch, Positions
-from cfl.engines.fast.layers import Layers, Spread
+from cfl.engines.fast.layers import Adapter, Layers, Spread
 from cfl.tasks import halving
 
 IMPLEMENTATION = "cfl"
@@ -86,13 +86,17 @@ class Operators(TorchFunctionMode):
     def _narrow(self, x: Tensor) -> Tensor:
         return x.index_select(0, self.batch.scored_index) if self._positions(x) is not self.scored else x
 
-    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    def product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, adapter: Adapter | None = None
+    ) -> Tensor:
         x = self._narrow(x) if self.narrowed else x
         at = self._positions(x)
         if x.numel() != len(x) * x.shape[-1]:
             raise Unsupported("a linear layer is applied several times to each token")
-        self.met.append((weight, "scored" if self.narrowed else "tokens"))
-        result = self.layers.linear(x.reshape(len(x), -1), weight, bias, at.segments, transposed)
+        self.met += [
+            (each, "scored" if self.narrowed else "tokens") for each in (weight, *(adapter or ())[:2])
+        ]
+        result = self.layers.linear(x.reshape(len(x), -1), weight, bias, at.segments, transposed, adapter)
         return result.view(*x.shape[:-1], -1)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -222,6 +226,7 @@ class Operators(TorchFunctionMode):
 HANDLERS: dict[Any, Callable[..., Any]] = {
     F.linear: Operators.linear,
     torch.addmm: Operators.addmm,
+    adapters.adapted: Operators.product,
     halving.product: Operators.product,
     F.embedding: Operators.embedding,
     F.layer_norm: Operators.layer_norm,

@@ -30,7 +30,7 @@ def has_quicker_onednn() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and has_onednn()
 
 
-def _takes_onednn(a: Tensor, b: Tensor) -> bool:
+def takes_onednn(a: Tensor, b: Tensor) -> bool:
     large = 2 * len(a) * b.numel() >= ONEDNN_FLOPS or b.numel() >= ONEDNN_WEIGHTS
     dense = a.is_contiguous() and (b.is_contiguous() or b.T.is_contiguous())
     return large and dense and a.is_cpu and a.dtype == torch.float32 and has_quicker_onednn()
@@ -38,7 +38,7 @@ def _takes_onednn(a: Tensor, b: Tensor) -> bool:
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """a b + bias, as a new matrix."""
-    if _takes_onednn(a, b):
+    if takes_onednn(a, b):
         return onednn(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
 

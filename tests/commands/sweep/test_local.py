@@ -24,7 +24,7 @@ def indices():
 
 
 def in_background(*flags, **options):
-    code = f"import sys, cfl.cli, cfl.commands.sweep.worker as m; m.COMMAND = {worker.COMMAND!r}; sys.exit(cfl.cli.main())"
+    code = f"import cfl.cli, cfl.commands.sweep.worker as m; m.COMMAND = {worker.COMMAND!r}; exit(cfl.cli.main())"
     return subprocess.Popen(
         [sys.executable, "-c", code, "sweep", "--config", "study.yaml", *flags], **options
     )
