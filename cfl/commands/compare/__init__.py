@@ -1,0 +1,1 @@
+"""`compare`: tune each defence, confirm the best, run the controls, and give a verdict."""

@@ -1,0 +1,282 @@
+"""The loop of `compare`: plan a batch from the results so far, run it, and at the end judge."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from cfl.commands.compare import plan
+from cfl.commands.compare.candidates import choose
+from cfl.commands.compare.running import START_SECONDS, Runner
+from cfl.commands.compare.search import Search
+from cfl.commands.compare.settings import CompareConfig
+from cfl.commands.compare.trials import Trials
+from cfl.commands.fit import with_paths_resolved
+from cfl.commands.sweep.slurm import Submission, submit
+from cfl.config import to_dict, to_yaml
+from cfl.config.checking import plain
+from cfl.errors import CflError, require
+from cfl.report.verdict.judgement import Judgement, Setup
+from cfl.report.verdict.record import Verdict, write_verdict
+from cfl.report.verdict.results import Results
+from cfl.runs.comparison import BASELINE, CONFIG, RECORD, Comparison, Point, Trial
+from cfl.runs.folder import RunFolder, default_out_dir, writing_to
+from cfl.runtime import files
+
+log = logging.getLogger(__name__)
+
+PAGE_SECONDS = 15.0
+SLURM_JOBS = 8
+STAGES = {
+    "tune": "tuning on validation rows",
+    "confirm": "confirming on test rows",
+    "shuffled": "the time-shuffled control",
+    "layers": "finding the layers",
+}
+
+
+def compare(config: CompareConfig, jobs: int | None = None, page: bool = True) -> Verdict:
+    """Run the comparison here, or continue it, and write its verdict."""
+    with _opened(config) as work:
+        runner = Runner(config, jobs, work.trials.portable)
+        work.jobs = runner.jobs
+        for batch in work.batches(retry=True):
+            sweep, first = work.begin(batch), not work.results.finished
+            configs = {work.record.name(trial): work.trials.config(trial) for trial in batch}
+            with work.timed(batch):
+                runner.run(sweep, configs, work.results.run_seconds, first)
+        return work.conclude(page)
+
+
+def submit_next(config: CompareConfig, how: Submission, follows: bool) -> Verdict | None:
+    """Submit the next batch to SLURM, with a job that `follows` it and calls this again. Or else conclude."""
+    with _opened(config) as work:
+        require(work.trials.portable, "--submit needs classes that another process can import by their path.")
+        work.jobs, record = how.jobs or SLURM_JOBS, work.record
+        work.count_submitted(follows)
+        if (batch := next(work.batches(retry=not follows), None)) is None:
+            return work.conclude(page=True)
+        names = [record.name(trial) for trial in batch]
+        options = {"array": dict(how.array_options), "report": dict(how.report_options), "jobs": how.jobs}
+        record.submitted = options | {"runs": sorted({*names, *record.submitted.get("runs", ())})}
+        sweep = work.begin(batch)
+        submit(sweep, [run for run in sweep.runs if run.name in names], replace(how, jobs=work.jobs))
+        return None
+
+
+@contextmanager
+def _opened(config: CompareConfig) -> Iterator[Work]:
+    resolved: Any = with_paths_resolved(replace(config, out_dir=config.out_dir or "."))
+    path = Path(config.out_dir or default_out_dir("compare", resolved.for_fit())).expanduser()
+    work = Work(resolved, path)
+    for name in ("run.json", "sweep.json", "verdict.json", "recommended.yaml", CONFIG, "tuned"):
+        require(
+            (path / RECORD).exists() or not (path / name).exists() or (path / ".compare.lock").exists(),
+            f"{path} holds {name} but is not a comparison's folder. Choose another --out_dir.",
+        )
+    with writing_to(path):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path / ".compare.lock", timeout=1).acquire()
+        except Timeout:
+            raise CflError(f"Another comparison is running in {path}. Wait for it, or stop it.") from None
+    with lock:
+        work.load()
+        yield work
+
+
+class Work:
+    """One comparison's state. Each batch follows from the record and the finished runs alone, so it can resume."""
+
+    def __init__(self, config: CompareConfig, path: Path) -> None:
+        self.clock = time.monotonic()
+        self.config, self.options, self.path, self.jobs = config, config.compare, path, 1
+        self.candidates, self.left_out = choose(config)
+        self.trials, self.planned_aloud = Trials(config, self.candidates, path), False
+
+    def load(self) -> None:
+        """Another budget, limit or list of candidates opens the tuning again."""
+        self.record = record = Comparison.load(self.path)
+        record.retag(self.trials.tags)
+        request = files.fingerprint([to_dict(replace(self.options, candidates=None)), record.tags])
+        if request != record.request:
+            record.request, record.finalists = request, None
+        self.results = Results(self.path, record)
+        self.trials.save(record)
+
+    def batches(self, retry: bool) -> Iterator[list[Trial]]:
+        """The caller runs each batch before it asks for the next."""
+        results, first = self.results, Trial("tune", Point(BASELINE))
+        again = ("new", "stopped", "running", *["failed"] * retry)
+        unfinished = [trial for trial in self.record.trials if results.folder(trial).status() in again]
+        if results.run(first) is None:
+            require(retry, f"The first run failed: {results.folder(first).failure()}")
+            log.info("The first run has no defence. It fills the caches, and shows how long a run takes.")
+            yield [first]
+        results.require_validation(first)
+        if not (self.path / "verdict.json").exists() and (rest := [t for t in unfinished if t != first]):
+            yield rest
+        while batch := self._next():
+            self._announce(batch)
+            yield batch
+
+    def begin(self, batch: Sequence[Trial]) -> Any:
+        """Record the batch, and return the sweep that now holds it. An earlier verdict no longer stands."""
+        self.record.trials += [trial for trial in batch if trial not in self.record.trials]
+        sweep = self.trials.save(self.record)
+        self._save()
+        for name in ("verdict.json", "recommended.yaml"):
+            files.remove(self.path / name)
+        return sweep
+
+    @contextmanager
+    def timed(self, batch: Sequence[Trial]) -> Iterator[None]:
+        """Count the time against the budget, even if the batch is stopped."""
+        before, fresh = self.record.seconds, all(self.results.folder(t).status() == "new" for t in batch)
+        try:
+            yield
+        finally:
+            self.record.seconds += time.monotonic() - self.clock
+            self.clock = time.monotonic()
+            self.record.save(self.path)
+        if fresh and len(self.record.trials) > 1 and all(self.results.run(trial) for trial in batch):
+            self.record.batches.append((self._turns(batch), self.record.seconds - before))
+            self.record.save(self.path)
+
+    def count_submitted(self, follows: bool) -> None:
+        """A submitted batch costs its runs' own time, shared among the jobs. Waiting in the queue is free."""
+        folders = [RunFolder(self.path / name) for name in self.record.submitted.get("runs", ())]
+        if waiting := [each for each in folders if each.status() not in ("finished", "failed")]:
+            require(
+                not follows,
+                f"{len(waiting)} submitted runs did not end, as when their job is cancelled, so no more are "
+                f"submitted. To go on: cfl compare --out_dir {self.path} --submit",
+            )
+        elif folders:
+            seconds = [START_SECONDS + each.summary()["seconds"] for each in folders if each.finished]
+            turns = math.ceil(len(folders) / self.jobs)
+            self.record.seconds += (spent := turns * max(seconds, default=START_SECONDS))
+            self.record.batches.append((turns, spent))
+            self.record.submitted["runs"] = []
+
+    def conclude(self, page: bool) -> Verdict:
+        self._save()
+        judgement, search = self._judgement(), self._search()
+        files.remove(self.path / "tuned")
+        for point in filter(None, map(search.best, self.candidates)):
+            files.write_text(self.path / "tuned" / f"{point.candidate}.yaml", to_yaml(self.trials.tuned(point)))
+        files.remove(self.path / "recommended.yaml")
+        if judgement.recommended:
+            shipped = self.trials.tuned(judgement.points[judgement.recommended])
+            files.write_text(self.path / "recommended.yaml", to_yaml(shipped))
+        return write_verdict(judgement, page)
+
+    def _next(self) -> list[Trial]:
+        record, affordable = self.record, self._affordable()
+        if record.finalists is None:
+            search, count = self._search(), plan.finalists_for(len(record.trials) + affordable)
+            room = plan.tuning_room(len(record.trials), len(search.tried), affordable)
+            if points := search.propose(room, count):
+                return [Trial("tune", point) for point in points]
+            record.finalists = [search.best(BASELINE) or Point(BASELINE), *search.ranked()[:count]]
+        steps = plan.Confirmation(record.finalists, None, False, False, self.options.max_seeds)
+        if batch := plan.take(steps.first_seeds(), record.trials, affordable, affordable):
+            return batch
+        judgement = self._judgement()
+        steps = plan.Confirmation(
+            [point for point in record.finalists if self.results.seeds("confirm", point)] or record.finalists[:1],
+            judgement.points.get(judgement.leader or ""),
+            self.trials.can_shuffle,
+            judgement.forgetting == "yes",
+            self.options.max_seeds,
+        )
+        return plan.take(steps.rest(), record.trials, affordable, max(4, 2 * self.jobs))
+
+    def _search(self) -> Search:
+        return Search(self.candidates, self.results.validation(), self.options.tolerance)
+
+    def _judgement(self) -> Judgement:
+        search = self._search()
+        points = {name: point for name in self.candidates if (point := search.best(name))}
+        setup = Setup(
+            self.options.tolerance,
+            points,
+            {name: self.left_out.get(name) for name in (*self.candidates, *self.left_out)},
+            self.trials.settings,
+            self._budget_for,
+            [name for name, point in points.items() if search.untried(point)],
+            self.trials.can_shuffle,
+        )
+        return Judgement(self.results, setup)
+
+    def _turns(self, batch: Sequence[Trial]) -> int:
+        return math.ceil(sum(map(plan.cost, batch)) / self.jobs)
+
+    def _turn_seconds(self) -> float:
+        """How long a job takes over one run. Until a second batch has run, the first run's training is the guide."""
+        if not (batches := self.record.batches):
+            return 1.25 * self.results.run_seconds + 0.1
+        return sum(seconds for _, seconds in batches) / sum(turns for turns, _ in batches)
+
+    def _affordable(self) -> int:
+        if self.options.runs is not None:
+            return max(0, self.options.runs - sum(map(plan.cost, self.record.trials)))
+        budget = 60 * self.options.minutes
+        left = budget - min(PAGE_SECONDS, budget / 10) - self.record.seconds
+        return max(0, int(left / self._turn_seconds())) * self.jobs
+
+    def _budget_for(self, seeds: int) -> str:
+        """The flags that would bring the finalists to this many seeds."""
+        search, done = self._search(), len(self.record.trials)
+        more = max(plan.runs_for(seeds, len(search.tried), bool(search.propose(2, 3))) - done, 4)
+        minutes = (self.record.seconds + PAGE_SECONDS + 1.1 * more * self._turn_seconds() / self.jobs) / 60
+        flags = f"--compare.runs {done + more}" if self.options.runs else f"--compare.minutes {math.ceil(minutes)}"
+        return flags + f" --compare.max_seeds {seeds}" * (seeds > self.options.max_seeds)
+
+    def _announce(self, batch: Sequence[Trial]) -> None:
+        record, options = self.record, self.options
+        if not self.planned_aloud:
+            self.planned_aloud, total = True, len(record.trials) + self._affordable()
+            log.info(
+                f"Plan: a run takes about {self._turn_seconds():.1f} s and {self.jobs} can run at once, so the "
+                f"budget holds about {total:,}. Up to half tune {self.trials.rate_key} and the strength of: "
+                f"{', '.join(self.candidates)}. The rest confirm the best {plan.finalists_for(total)} against "
+                f"none on up to {options.max_seeds} fresh seeds, and run the controls."
+            )
+            for name, why in self.left_out.items():
+                log.info(f"{name} is left out. {why}")
+        used = f"{record.seconds / 60:.1f} of {options.minutes:g} min"
+        stages = Counter(STAGES[trial.stage] for trial in batch)
+        log.info(
+            f"[{f'{len(record.trials)} of {options.runs} runs' if options.runs else used}] Next: "
+            + "; ".join(f"{stage} ({count})" for stage, count in stages.items())
+        )
+
+    def _save(self) -> None:
+        """The config is saved whole, so that the folder alone can continue."""
+        saved = to_dict(replace(self.config, out_dir=None, compare=replace(self.options, candidates=None)))
+        saved["compare"]["candidates"] = _as_text(self.options.candidates)
+        self.record.save(self.path)
+        files.write_text(self.path / CONFIG, yaml.safe_dump(saved, sort_keys=False, allow_unicode=True))
+
+
+def _as_text(entry: Any) -> Any:
+    """Candidates as YAML can hold them."""
+    if isinstance(entry, list | tuple):
+        return [_as_text(each) for each in entry]
+    if isinstance(entry, dict):
+        return {key: _as_text(each) for key, each in entry.items()}
+    if entry is None or type(entry).__module__ in ("builtins", "numpy") and not isinstance(entry, type):
+        return plain(entry)
+    cls = entry if isinstance(entry, type) else type(entry)
+    return f"{cls.__module__}.{cls.__qualname__}"

@@ -1,0 +1,135 @@
+"""The decision rules, applied to a comparison's runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cfl.metrics import decision
+from cfl.metrics.decision import Gap
+from cfl.metrics.repeats import Interval, Part, level, mean_of
+from cfl.report.verdict.results import Results
+from cfl.runs.comparison import BASELINE, STATIC, Point
+from cfl.runs.run import Run
+
+COSTS = ("bytes_kept_on_device", "bytes_sent", "bytes_on_device", "examples_measured", "bytes_on_server")
+"""Keys of the summary. Between equals, the first that differs decides."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the command knows, and the runs do not tell."""
+
+    tolerance: float
+    points: Mapping[str, Point]
+    """The best point of each candidate that has one."""
+    obstacles: Mapping[str, str | None]
+    """Every candidate, with the limit that rules it out, if one does."""
+    settings: Callable[[Point], dict[str, Any]]
+    budget_for: Callable[[int], str]
+    """The flags that would reach a number of seeds."""
+    unsettled: Sequence[str]
+    """The candidates whose best point has a neighbour that was not tried."""
+    can_shuffle: bool
+
+
+class Judgement:
+    def __init__(self, results: Results, setup: Setup) -> None:
+        self.results, self.setup, self.tolerance = results, setup, setup.tolerance
+        finalists = results.record.finalists or []
+        self.points = {**setup.points, **{point.candidate: point for point in finalists}}
+        self.baseline = self.points[BASELINE]
+        self.static = replace(self.baseline, candidate=STATIC)
+        self.runs = results.runs("confirm", self.baseline)
+        self.windows = results.fgt("confirm", self.baseline)
+        self.learned = mean_of([rows.learned() for rows in results.all_rows("confirm", self.baseline)])
+        self.forgetting = decision.forgetting(self.windows, self.learned, self.tolerance)
+        self.forgotten = decision.forgotten(self.windows, self.tolerance)
+
+        gaps = {point.candidate: results.gap("confirm", point, self.baseline) for point in finalists[1:]}
+        self.gaps = {name: gap for name, gap in gaps.items() if math.isfinite(gap.old.value)}
+        """Each confirmed finalist minus no defence, on test rows."""
+        self.fragile = {t.point.candidate for t in results.failed if t.stage == "confirm" and t.point in finalists}
+        """Finalists that failed on some seed. The seeds on which they did finish would flatter them."""
+        self.looked_at = max(1, results.record.confirmed - 1)
+        self.sound = {name: gap for name, gap in self.gaps.items() if name not in self.fragile}
+        costs = {name: list(self.costs(name).values()) for name in self.sound}
+        self.recommended = decision.recommend(self.sound, self.between, costs, self.tolerance, self.looked_at)
+        self.leader = self.recommended or min(
+            self.sound,
+            key=lambda name: (self.gaps[name].loses_next(self.tolerance), self.gaps[name].old.value),
+            default=None,
+        )
+
+    @property
+    def example(self) -> Run:
+        """A run that tells of the task and the windows."""
+        return (self.runs or self.results.runs("tune", self.baseline))[0]
+
+    @property
+    def worst(self) -> int | None:
+        """The window with the highest FgT, by preference one that is shown to be forgotten."""
+        known = [number for number, each in enumerate(self.windows, 1) if math.isfinite(each.value)]
+        return max(self.forgotten or known, key=lambda number: self.windows[number - 1].value, default=None)
+
+    @cached_property
+    def shuffled_windows(self) -> list[Interval]:
+        return self.results.fgt("shuffled", self.baseline)
+
+    def between(self, first: str, second: str) -> Gap:
+        return self.results.gap("confirm", self.points[first], self.points[second])
+
+    def shuffled_gain(self, name: str) -> Interval:
+        """Its change in the loss on old windows where there is no drift."""
+        return self.results.difference("shuffled", self.points[name], self.baseline, "old")
+
+    def against_forgetting(self, name: str) -> Interval:
+        return self.gaps[name].old.minus(self.shuffled_gain(name))
+
+    def on_validation(self, name: str) -> tuple[float, float]:
+        """Its losses on old windows and on the next one, minus those without a defence."""
+        ours, theirs = (self.results.all_rows("tune", self.points[each])[0] for each in (name, BASELINE))
+        return level(ours, "old") - level(theirs, "old"), level(ours, "next") - level(theirs, "next")
+
+    def loss(self, part: Part) -> float:
+        """Without a defence."""
+        rows = self.results.all_rows("confirm" if self.runs else "tune", self.baseline)
+        return float(np.mean([level(each, part) for each in rows]))
+
+    def costs(self, name: str, keys: Sequence[str] = COSTS, stage: Any = "tune") -> dict[str, float]:
+        """By default those of its tuning run, which every candidate has, with the same cohorts."""
+        summary = self.results.runs(stage, self.points[name])[0].summary
+        return {key: summary.get(key) or 0 for key in keys}
+
+    def status(self, name: str) -> str:
+        if name in (self.recommended, BASELINE):
+            return "baseline" if name == BASELINE else "recommended"
+        if self.setup.obstacles[name]:
+            return "left out"
+        tried = any(trial.point.candidate == name for trial in self.results.record.trials)
+        if name in self.fragile or (tried and name not in self.points):
+            return "failed"
+        if name not in self.gaps:
+            return "tuned only" if tried else "not tried"
+        if self.gaps[name].qualifies(self.tolerance, self.looked_at):
+            return "also gains"
+        return "learns worse" if self.gaps[name].loses_next(self.tolerance) else "no clear gain"
+
+    def to_settle_forgetting(self) -> tuple[int, int] | None:
+        def settled(seeds: int, times: float) -> bool:
+            windows = [each.with_more(seeds, times) for each in self.windows]
+            return decision.forgetting(windows, self.learned.with_more(seeds, times), self.tolerance) != "unknown"
+
+        return decision.needed(settled, len(self.runs))
+
+    def to_settle_gain(self, name: str) -> tuple[int, int] | None:
+        def settled(seeds: int, times: float) -> bool:
+            gap = Gap(*(each.with_more(seeds, times) for each in (self.gaps[name].old, self.gaps[name].next)))
+            return gap.qualifies(self.tolerance, self.looked_at) or gap.ruled_out(self.tolerance)
+
+        return decision.needed(settled, len(self.results.seeds("confirm", self.points[name])))

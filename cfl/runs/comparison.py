@@ -1,0 +1,95 @@
+"""A comparison's folder is a sweep folder with `compare.json`: why each run was made, and the time spent so far."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from cfl.errors import CflError, require
+from cfl.runtime import files
+
+FORMAT_VERSION = 1
+RECORD, CONFIG = "compare.json", "compare.yaml"
+BASELINE, STATIC = "none", "static"
+
+Stage = Literal["tune", "confirm", "shuffled", "layers"]
+
+
+@dataclass(frozen=True)
+class Point:
+    """A candidate at one rate and strength, each in steps from the config's own."""
+
+    candidate: str
+    rate: int = 0
+    strength: int = 0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run. Its seed counts from the config's: 0 tunes, and the later ones confirm."""
+
+    stage: Stage
+    point: Point
+    seed: int = 0
+
+
+@dataclass
+class Comparison:
+    trials: list[Trial] = field(default_factory=list)
+    """In the order in which they were planned."""
+    finalists: list[Point] | None = None
+    """No defence, and then the best of the others. None while they are being tuned."""
+    request: str = ""
+    """A fingerprint of the keys that the finalists were chosen under."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """A fingerprint of each defence's classes and arguments. It ends the names of its runs."""
+    retired: int = 0
+    """How many finalists were confirmed under tags that have since changed."""
+    seconds: float = 0.0
+    batches: list[tuple[int, float]] = field(default_factory=list)
+    """For each: how many runs one job took in turn, and the seconds. The first run, which fills the caches, is left out."""
+    submitted: dict[str, Any] = field(default_factory=dict)
+    """SLURM's options, and the runs whose time is not counted yet."""
+
+    def name(self, trial: Trial) -> str:
+        """Of its run folder."""
+        point = trial.point
+        strength, seed = point.strength and f"strength{point.strength:+d}", trial.seed and f"seed{trial.seed}"
+        parts = (trial.stage, point.candidate, f"rate{point.rate:+d}", strength, seed, self.tags.get(point.candidate))
+        return ",".join(str(part) for part in parts if part)
+
+    def retag(self, tags: Mapping[str, str]) -> None:
+        """Forget the trials of each defence that is gone or changed. Their folders stay, and serve if it returns."""
+        before = self.confirmed
+        self.trials = [t for t in self.trials if tags.get(t.point.candidate) == self.tags.get(t.point.candidate)]
+        self.retired, self.tags = self.retired + before - self.confirmed, dict(tags)
+
+    @property
+    def confirmed(self) -> int:
+        """How many settings have ever been measured on test rows, the static one aside."""
+        points = {t.point for t in self.trials if t.stage == "confirm" and t.point.candidate != STATIC}
+        return len(points) + self.retired
+
+    def save(self, path: Path) -> None:
+        files.write_text(path / RECORD, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Comparison:
+        if not (path / RECORD).exists():
+            return cls()
+        try:
+            saved = json.loads((path / RECORD).read_bytes())
+            newer = saved.pop("format_version") > FORMAT_VERSION
+            require(not newer, f"{path / RECORD} was written by a newer cfl. Upgrade cfl.")
+            trials = [Trial(**each | {"point": Point(**each["point"])}) for each in saved.pop("trials")]
+            finalists = saved.pop("finalists")
+            return cls(trials, finalists and [Point(**each) for each in finalists], **saved)
+        except CflError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CflError(
+                f"{path / RECORD} is damaged ({error!r}). Delete it and run the same command; the runs are kept."
+            ) from error
