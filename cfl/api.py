@@ -1,17 +1,21 @@
-"""`fit` and `inspect` from Python. They take the same keys as the command line."""
+"""`fit`, `compare` and `inspect` from Python. They take the same keys as the command line."""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cfl.commands.keys import FitConfig
 from cfl.config import flatten, load
 from cfl.config.resolve import Layer
+from cfl.errors import require
 from cfl.runs.run import Run, load_run
 from cfl.runtime.messages import show_messages
+
+if TYPE_CHECKING:
+    from cfl.report.verdict.record import Verdict
 
 
 def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: Any) -> Run:
@@ -34,6 +38,24 @@ def fit(config: Layer | Sequence[Layer] = (), *, quiet: bool = False, **keys: An
     return load_run(fitting.fit(_resolve(config, keys)))
 
 
+def compare(
+    config: Layer | Sequence[Layer] = (), *, quiet: bool = False, jobs: int | None = None, **keys: Any
+) -> Verdict:
+    """Tune each defence, confirm the best, and say whether the model forgets and what to ship.
+
+    It takes the arguments of `fit`, and keys such as `compare={"minutes": 30}`. The same call continues it.
+
+    Args:
+        jobs: Runs at a time; None is one for each GPU, or else for each core up to 8. With an object, or a class
+            that another process cannot import, all run in this process.
+    """
+    from cfl.commands.compare import run, settings
+
+    show_messages(logging.WARNING if quiet else logging.INFO)
+    require(jobs is None or jobs >= 1, f"jobs must be 1 or more, not {jobs}.")
+    return run.compare(settings.load_comparison(_layers(config, keys)), jobs)
+
+
 def inspect(config: Layer | Sequence[Layer] = (), **keys: Any) -> Any:
     """What `fit` would see for the same arguments, without training. Print it, or read its data frames."""
     from cfl.commands import inspect as inspection
@@ -43,10 +65,12 @@ def inspect(config: Layer | Sequence[Layer] = (), **keys: Any) -> Any:
 
 
 def _resolve(config: Layer | Sequence[Layer], keys: Mapping[str, Any]) -> FitConfig:
+    return load(FitConfig, _layers(config, keys))
+
+
+def _layers(config: Layer | Sequence[Layer], keys: Mapping[str, Any]) -> list[Layer]:
     layers = [config] if isinstance(config, str | os.PathLike | Mapping) else config
-    return load(
-        FitConfig, [_stored(layer) if isinstance(layer, Mapping) else layer for layer in [*layers, keys]]
-    )
+    return [_stored(layer) if isinstance(layer, Mapping) else layer for layer in [*layers, keys]]
 
 
 def _stored(layer: Mapping[str, Any]) -> dict[str, Any]:

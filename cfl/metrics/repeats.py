@@ -65,7 +65,9 @@ class Interval:
                 Noise(each.error / math.sqrt(times_the_devices), each.freedom * times_the_devices)
                 for each in self.devices
             ),
-            tuple(Noise(each.error * math.sqrt((each.freedom + 1) / seeds), seeds - 1) for each in self.seeds),
+            tuple(
+                Noise(each.error * math.sqrt((each.freedom + 1) / seeds), seeds - 1) for each in self.seeds
+            ),
         )
 
 

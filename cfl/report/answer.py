@@ -25,9 +25,9 @@ def answer(study: Study) -> list[tuple[str, str]]:
     if what := _findings(study, findings.what):
         answers.append(("What was forgotten", " ".join(what)))
     answers += [("Where", _where(study)), ("How much was learned", _learning(study))]
-    if len(study.ranked("final_loss")) > 1:
+    if len(study.ranked(study.ranking)) > 1:
         answers.append(("What did best", _best(study)))
-    best = (study.ranked("final_loss") or study.settings)[0]
+    best = (study.ranked(study.ranking) or study.settings)[0]
     return [*answers, ("At what cost", _cost(study, best))]
 
 
@@ -191,15 +191,32 @@ def _where(study: Study) -> str:
 
 
 def _best(study: Study) -> str:
-    sentences = []
-    for measure, name in (("final_loss", "final loss"), ("fgt_mean", "mean FgT")):
-        if len(ranked := study.ranked(measure)) < 2:
-            continue
-        best = ranked[0]
-        rivals = [setting for setting in dict.fromkeys([study.baseline, ranked[1]]) if setting is not best]
-        gaps = [_gap(study.difference(best, rival, measure), rival) for rival in rivals]
-        sentences.append(f"The lowest {name} is that of {marked(best)}: {'; '.join(gaps)}.")
-    return " ".join(sentences)
+    if study.ranking == "final_loss":
+        return (
+            f"{_winner(study, 'final_loss', 'final loss')} {_winner(study, 'fgt_mean', 'mean FgT')}".strip()
+        )
+    text, first = _winner(study, "validation_loss", "validation loss"), study.ranked(study.ranking)[0]
+    if first is study.baseline:
+        return text
+    gap = _gap(study.difference(first, study.baseline, "final_loss"), study.baseline)
+    return f"{text} On test rows, the final loss of {marked(first)} is {gap}."
+
+
+def _winner(study: Study, measure: str, name: str) -> str:
+    """A winner must be clear of every other setting."""
+    if len(ranked := study.ranked(measure)) < 2:
+        return ""
+    first = ranked[0]
+    gaps = {rival: study.difference(first, rival, measure) for rival in ranked[1:]}
+    level = [rival for rival, gap in gaps.items() if not (gap.clear and gap.mean < 0)]
+    shown = [rival for rival in dict.fromkeys([study.baseline, (level or ranked[1:])[0]]) if rival in gaps]
+    listed = "; ".join(_gap(gaps[rival], rival) for rival in shown)
+    if not level:
+        return f"The lowest {name} is that of {marked(first)}: {listed}."
+    return (
+        f"There is no clear winner by {name}: {len(level) + 1} settings cannot be told apart. "
+        f"Of those, {marked(first)} has {listed}."
+    )
 
 
 def _gap(difference: Estimate, rival: Setting) -> str:

@@ -6,7 +6,6 @@ import base64
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 import jinja2
@@ -30,6 +29,7 @@ _COLUMNS = {
         "fgt_crossfit": ("FgT, cross-fitted", "+.3f"),
         "current_loss": ("Just learned", ".3f"),
         "backward_change": ("Change since", "+.3f"),
+        "validation_loss": ("Validation loss", ".3f"),
         "final_loss": ("Final loss", ".3f"),
         "accuracy": ("Accuracy (%)", ".1f"),
         "rcp": ("RCP (%)", "+.1f"),
@@ -66,13 +66,21 @@ class Table:
     folded: bool = False
 
 
+def fill(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cfl.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return environment.get_template(template).render(version=__version__, **values)
+
+
 def render(
     title: str, studies: Sequence[Study], pictures: Sequence[Sequence[Picture]], left_out: Sequence[LeftOut]
 ) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     sections = [
         {
             "title": study.title,
@@ -84,8 +92,8 @@ def render(
         }
         for study, drawn in zip(studies, pictures, strict=True)
     ]
-    template = environment.from_string(resources.files("cfl.report").joinpath("page.html").read_text("utf-8"))
-    return template.render(
+    return fill(
+        "page.html",
         title=title,
         extent=count(sum(len(study.runs) for study in studies), "finished run"),
         notices=notices(studies, left_out),
@@ -93,7 +101,6 @@ def render(
         left_out=left_out,
         has_fit=any(study.command == "fit" for study in studies),
         has_rcp=any(run.task != "classifier" for study in studies for run in study.runs),
-        version=__version__,
     )
 
 

@@ -133,6 +133,12 @@ class Study:
         return [s for _, s in sorted(known, key=lambda pair: pair[0]) if s in self.continual]
 
     @cached_property
+    def ranking(self) -> str:
+        """The measure that orders the settings. Choosing on test rows would flatter the one chosen."""
+        known = [self.mean(setting, "validation_loss").n for setting in self.continual]
+        return "validation_loss" if known and all(known) else "final_loss"
+
+    @cached_property
     def baseline(self) -> Setting:
         """What the others are set against: no memory, with the least privacy and compute, or else the first."""
         plain = [setting for setting in self.settings if setting.strategy == strategies.NO_MEMORY]
@@ -144,8 +150,8 @@ class Study:
         )
 
     def by_interest(self) -> list[Setting]:
-        """The baseline, then the settings by final loss, then the static ones."""
-        return list(dict.fromkeys([self.baseline, *self.ranked("final_loss"), *self.settings]))
+        """The baseline, then the settings by `ranking`, then the static ones."""
+        return list(dict.fromkeys([self.baseline, *self.ranked(self.ranking), *self.settings]))
 
 
 def make_studies(runs: Sequence[Run]) -> list[Study]:

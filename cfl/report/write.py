@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -13,8 +13,10 @@ import pandas as pd
 
 from cfl.errors import require
 from cfl.report import figures, page, tables
+from cfl.report.figures.style import Picture
 from cfl.report.sources import LeftOut
 from cfl.report.study import Study
+from cfl.runs.comparison import RECORD
 from cfl.runs.folder import writing_to
 from cfl.runtime import files
 
@@ -25,6 +27,23 @@ MANIFEST = ".cfl-report.json"
 
 def write_report(title: str, studies: Sequence[Study], left_out: Sequence[LeftOut], out_dir: Path) -> Path:
     """Write the report, and return the path of its page."""
+    require(
+        out_dir.name != "report" or not (out_dir.parent / RECORD).exists(),
+        f"{out_dir} holds the verdict of cfl compare. For a report on all of its runs, choose another --out_dir.",
+    )
+    return write_folder(
+        studies, left_out, out_dir, lambda drawn: page.render(title, studies, drawn, left_out)
+    )
+
+
+def write_folder(
+    studies: Sequence[Study],
+    left_out: Sequence[LeftOut],
+    out_dir: Path,
+    render: Callable[[Sequence[Sequence[Picture]]], str],
+    more: Sequence[Picture] = (),
+) -> Path:
+    """The studies' tables and figures, `more` figures, and the page that `render` makes from the studies' figures."""
     ours = _written_before(out_dir)
     _refuse_other_files(out_dir, [PAGE], ours)
     frames = tables.all_tables(studies)
@@ -37,9 +56,9 @@ def write_report(title: str, studies: Sequence[Study], left_out: Sequence[LeftOu
         figures.draw(study, f"_{number}" if several and study.command == "fit" else "")
         for number, study in enumerate(studies, 1)
     ]
-    for picture in (picture for drawn in pictures for picture in drawn):
+    for picture in (picture for drawn in (more, *pictures) for picture in drawn):
         content |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
-    content[PAGE] = _encoded(page.render(title, studies, pictures, left_out))
+    content[PAGE] = _encoded(render(pictures))
     _replace(out_dir, content, ours)
     return out_dir / PAGE
 

@@ -58,13 +58,22 @@ class Comparison:
         """Of its run folder."""
         point = trial.point
         strength, seed = point.strength and f"strength{point.strength:+d}", trial.seed and f"seed{trial.seed}"
-        parts = (trial.stage, point.candidate, f"rate{point.rate:+d}", strength, seed, self.tags.get(point.candidate))
+        parts = (
+            trial.stage,
+            point.candidate,
+            f"rate{point.rate:+d}",
+            strength,
+            seed,
+            self.tags.get(point.candidate),
+        )
         return ",".join(str(part) for part in parts if part)
 
     def retag(self, tags: Mapping[str, str]) -> None:
         """Forget the trials of each defence that is gone or changed. Their folders stay, and serve if it returns."""
         before = self.confirmed
-        self.trials = [t for t in self.trials if tags.get(t.point.candidate) == self.tags.get(t.point.candidate)]
+        self.trials = [
+            t for t in self.trials if tags.get(t.point.candidate) == self.tags.get(t.point.candidate)
+        ]
         self.retired, self.tags = self.retired + before - self.confirmed, dict(tags)
 
     @property

@@ -99,7 +99,8 @@ def test_pairing_finds_a_gain_far_below_the_spread_of_populations(tmp_path):
     (study,) = studies_in(tmp_path)
     answers = dict(answer(study))
     assert answers["What did best"].startswith(
-        "The lowest final loss is that of approximate uniform N=10: -0.100 ± 0.025 against no memory (beyond noise); "
+        "There is no clear winner by final loss: 2 settings cannot be told apart. "
+        "Of those, approximate uniform N=10 has -0.100 ± 0.025 against no memory (beyond noise); "
         "-0.010 ± 0.131 against approximate uniform N=2 (within noise)."
     )
     assert "up to 40 old examples" in answers["At what cost"]
@@ -111,6 +112,29 @@ def test_pairing_finds_a_gain_far_below_the_spread_of_populations(tmp_path):
         3,
         "lower",
     )
+
+
+def test_settings_are_ranked_on_validation_rows_and_reported_on_test_rows(tmp_path):
+    for seed, jitter in enumerate([-0.01, 0, 0.01]):
+        for name, keys, test, validation in [
+            ("a", {}, 0, 3),
+            ("b", REPLAY, -0.1 + jitter, 2 + jitter),
+            ("c", REPLAY | {"replay.size": 2}, -0.9, 2.5),  # the best on test rows
+        ]:
+            write_run(
+                tmp_path / f"{name}{seed}",
+                keys,
+                seed=seed,
+                final=test,
+                summary={"validation_loss": validation},
+            )
+    (study,) = studies_in(tmp_path)
+    assert dict(answer(study))["What did best"] == (
+        "The lowest validation loss is that of approximate uniform N=10: -1.000 ± 0.025 against no memory "
+        "(beyond noise); -0.500 ± 0.025 against approximate uniform N=2 (beyond noise). On test rows, the final loss "
+        "of approximate uniform N=10 is -0.100 ± 0.025 against no memory (beyond noise)."
+    )
+    assert [setting.size for setting in study.by_interest()] == [0, 10, 2]
 
 
 def test_a_half_finished_sweep_is_ranked_on_shared_seeds(tmp_path):

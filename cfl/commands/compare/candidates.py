@@ -105,10 +105,15 @@ def _candidate(entry: Any, config: CompareConfig) -> Candidate:
     choice, name = fixed.pop("", None), fixed.pop("name", None)
     require(choice is not None, f"--compare.candidates: {entry} needs a class_path.")
     parts = [part.strip() for part in choice.split("+")] if isinstance(choice, str) else [choice]
-    require(len(parts) == 1 or not fixed, f"--compare.candidates: {choice} is several classes, so it takes no arguments.")
+    require(
+        len(parts) == 1 or not fixed,
+        f"--compare.candidates: {choice} is several classes, so it takes no arguments.",
+    )
     plugins = tuple(plugin for part in parts for plugin in _plugins(part, fixed, config))
     Defences.of(plugins)
-    named = (part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__) for part in parts)
+    named = (
+        part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__) for part in parts
+    )
     name = str(name or "+".join(each.rpartition(".")[2] for each in named))
     require(
         re.fullmatch(r"\w[\w+-]{0,59}", name),
@@ -140,9 +145,13 @@ def _plugins(part: Any, fixed: Mapping[str, Any], config: CompareConfig) -> list
     limit = config.compare.max_stored_examples
     if part == CONFIGURED:
         plugins = Defences(config.replay, config.regularizer, config.defences).plugins
-        require(plugins, "--compare.candidates has `configured`, but the config has no defence. Leave it out.")
+        require(
+            plugins, "--compare.candidates has `configured`, but the config has no defence. Leave it out."
+        )
     elif part == "replay" and config.replay.class_path != "NoReplay":
-        plugins = [_load(config.replay.choice, {**config.replay.arguments, **fixed}) if fixed else config.replay]
+        plugins = [
+            _load(config.replay.choice, {**config.replay.arguments, **fixed}) if fixed else config.replay
+        ]
     elif part == "replay":
         plugins = [_load("ApproximateUniform", {"size": limit or REPLAY_SIZE, **fixed})]
     else:
@@ -150,7 +159,9 @@ def _plugins(part: Any, fixed: Mapping[str, Any], config: CompareConfig) -> list
     for plugin in plugins:
         plugin.build()  # so that a bad argument is reported before any run
     return [
-        with_arguments(each, size=limit) if limit and "size" not in fixed and limit < _size(each) < 2**63 else each
+        with_arguments(each, size=limit)
+        if limit and "size" not in fixed and limit < _size(each) < 2**63
+        else each
         for each in plugins
     ]
 
@@ -176,7 +187,9 @@ def _slot(choice: Any) -> Slot:
             choice = import_object(choice)
         except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             cause = f" ({error})" * ("." in choice)
-            raise CflError(f"--compare.candidates {choice} is not a known defence{cause}. {advice}") from error
+            raise CflError(
+                f"--compare.candidates {choice} is not a known defence{cause}. {advice}"
+            ) from error
     cls = choice if inspect.isclass(choice) else type(choice)
     found = [slot for slot in slots if issubclass(cls, import_object(slot.base))]
     require(found, f"--compare.candidates {getattr(choice, '__name__', choice)} is not a defence. {advice}")
@@ -198,7 +211,11 @@ def _size(plugin: Plugin) -> float:
 def _obstacle(candidate: Candidate, config: CompareConfig) -> str | None:
     limit, size = config.compare.max_stored_examples, sum(map(_size, candidate.plugins))
     if limit is not None and size > limit:
-        kept = f"up to {size:,.0f} old examples" if size < 2**63 else "old examples, with no `size` to bound them"
+        kept = (
+            f"up to {size:,.0f} old examples"
+            if size < 2**63
+            else "old examples, with no `size` to bound them"
+        )
         return f"A device keeps {kept}, and --compare.max_stored_examples is {limit}."
     if config.privacy.adds_noise and any(
         getattr(plugin.build(), "reads_devices", False) for plugin in candidate.plugins

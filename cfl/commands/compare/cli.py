@@ -81,11 +81,17 @@ def _parser() -> ArgumentParser:
         "It takes the keys of fit too: see cfl fit --help. With --out_dir and no --config, it continues the "
         "comparison that is saved there.",
     )
-    parser.add_argument("--config", metavar="FILE", help="A YAML file. Several stack, and flags override them.")
-    parser.add_argument("--out_dir", metavar="DIR", help="By default, a folder under runs/ named after the config.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file. Several stack, and flags override them."
+    )
+    parser.add_argument(
+        "--out_dir", metavar="DIR", help="By default, a folder under runs/ named after the config."
+    )
     add_keys(parser, CompareOptions, {}, "compare.")
     parser.add_class_arguments(Launch)
-    parser.add_argument("--sbatch.NAME", metavar="VALUE", help="An option for the arrays: --sbatch.time 8:00:00.")
+    parser.add_argument(
+        "--sbatch.NAME", metavar="VALUE", help="An option for the arrays: --sbatch.time 8:00:00."
+    )
     parser.add_argument("--sbatch_report.NAME", metavar="VALUE", help="An option for the jobs between them.")
     for action in parser._actions:
         if action.metavar == "CONFIG":  # jsonargparse's way to load one group from a file

@@ -34,7 +34,9 @@ def runs_for(seeds: int, tuned: int, still_tuning: bool) -> int:
     """Roughly the budget at which the finalists reach this many seeds."""
     total = 0
     for _ in range(len(RUNS_FOR_FINALISTS) + 1):  # more runs bring more finalists
-        confirming = seeds * (1 + finalists_for(total)) + 2 * (seeds - 1) + 1 + LAYERS_COST * (seeds > LEAST_SEEDS)
+        confirming = (
+            seeds * (1 + finalists_for(total)) + 2 * (seeds - 1) + 1 + LAYERS_COST * (seeds > LEAST_SEEDS)
+        )
         total = confirming + max(tuned, min(confirming, WHOLE_SEARCH) * still_tuning)
     return total
 

@@ -174,7 +174,9 @@ class Work:
         judgement, search = self._judgement(), self._search()
         files.remove(self.path / "tuned")
         for point in filter(None, map(search.best, self.candidates)):
-            files.write_text(self.path / "tuned" / f"{point.candidate}.yaml", to_yaml(self.trials.tuned(point)))
+            files.write_text(
+                self.path / "tuned" / f"{point.candidate}.yaml", to_yaml(self.trials.tuned(point))
+            )
         files.remove(self.path / "recommended.yaml")
         if judgement.recommended:
             shipped = self.trials.tuned(judgement.points[judgement.recommended])
@@ -194,7 +196,8 @@ class Work:
             return batch
         judgement = self._judgement()
         steps = plan.Confirmation(
-            [point for point in record.finalists if self.results.seeds("confirm", point)] or record.finalists[:1],
+            [point for point in record.finalists if self.results.seeds("confirm", point)]
+            or record.finalists[:1],
             judgement.points.get(judgement.leader or ""),
             self.trials.can_shuffle,
             judgement.forgetting == "yes",
@@ -240,7 +243,11 @@ class Work:
         search, done = self._search(), len(self.record.trials)
         more = max(plan.runs_for(seeds, len(search.tried), bool(search.propose(2, 3))) - done, 4)
         minutes = (self.record.seconds + PAGE_SECONDS + 1.1 * more * self._turn_seconds() / self.jobs) / 60
-        flags = f"--compare.runs {done + more}" if self.options.runs else f"--compare.minutes {math.ceil(minutes)}"
+        flags = (
+            f"--compare.runs {done + more}"
+            if self.options.runs
+            else f"--compare.minutes {math.ceil(minutes)}"
+        )
         return flags + f" --compare.max_seeds {seeds}" * (seeds > self.options.max_seeds)
 
     def _announce(self, batch: Sequence[Trial]) -> None:
@@ -276,7 +283,7 @@ def _as_text(entry: Any) -> Any:
         return [_as_text(each) for each in entry]
     if isinstance(entry, dict):
         return {key: _as_text(each) for key, each in entry.items()}
-    if entry is None or type(entry).__module__ in ("builtins", "numpy") and not isinstance(entry, type):
+    if entry is None or (type(entry).__module__ in ("builtins", "numpy") and not isinstance(entry, type)):
         return plain(entry)
     cls = entry if isinstance(entry, type) else type(entry)
     return f"{cls.__module__}.{cls.__qualname__}"

@@ -83,7 +83,9 @@ class Search:
         for name, candidate in self.candidates.items():
             runs, rate = len(self.points(name)), baseline.rate + candidate.first_rate
             if runs < 2 and self.best(name) is None:
-                first.append(Point(name, min(self.points(name)[0].rate - 2 if runs else rate, MOST_DOUBLINGS)))
+                first.append(
+                    Point(name, min(self.points(name)[0].rate - 2 if runs else rate, MOST_DOUBLINGS))
+                )
         return first
 
     def _next_gap(self, point: Point) -> float:

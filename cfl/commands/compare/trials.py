@@ -50,7 +50,9 @@ class Trials:
         adaptive = settings.server_optimizer.class_path != "SGD" and server is not None
         on_server = config.compare.rate == "server" or (config.compare.rate == "auto" and adaptive)
         self.rate_key, rate = (SERVER_RATE, server) if on_server else (CLIENT_RATE, settings.client_lr)
-        require(rate, f"compare tunes --{self.rate_key}, which must be above 0. Set it, or change --compare.rate.")
+        require(
+            rate, f"compare tunes --{self.rate_key}, which must be above 0. Set it, or change --compare.rate."
+        )
         self.rate = float(rate or 0)
         self.can_shuffle = self._data_takes("shuffle_time") and not config.data.arguments.get("shuffle_time")
 
@@ -82,7 +84,9 @@ class Trials:
 
     def tuned(self, point: Point) -> FitConfig:
         """The user's config with this candidate in place of its own defences."""
-        keys, share = self.candidates[BASELINE if point.candidate == STATIC else point.candidate].at(point.strength)
+        keys, share = self.candidates[BASELINE if point.candidate == STATIC else point.candidate].at(
+            point.strength
+        )
         settings, rate = self.base.federated, self.settings(point)[self.rate_key]
         changes: dict[str, Any] = {REPLAY_SHARE: share, "include_idle_devices": False}
         changes |= {"schedule": "static"} if point.candidate == STATIC else {}
@@ -126,7 +130,10 @@ class Trials:
             config = self.config(trial)
             own = {"stage": trial.stage, "candidate": trial.point.candidate, "seed": config.seed}
             self._planned[trial] = PlannedRun(
-                record.name(trial), own | self.settings(trial.point), to_dict(config), Keys.of(config).defaults
+                record.name(trial),
+                own | self.settings(trial.point),
+                to_dict(config),
+                Keys.of(config).defaults,
             )
         grid = Grid(self.path, "compare", "fit", [], {}, [])
         return save(self.path, grid, [self._planned[trial] for trial in record.trials])

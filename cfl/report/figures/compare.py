@@ -67,7 +67,7 @@ def fgt_against_rcp(study: Study) -> Plot | None:
 
 
 def fgt_by_window(study: Study) -> Plot | None:
-    ranked = study.ranked("final_loss")
+    ranked = study.ranked(study.ranking)
     sizes = sorted({setting.size for setting in ranked if setting.size})
     common = sorted(statistics.multimode(setting.size for setting in ranked if setting.size))
     size = PAPER_SIZE if PAPER_SIZE in common or not common else common[len(common) // 2]
@@ -97,13 +97,13 @@ def fgt_by_window(study: Study) -> Plot | None:
     zero_line(axes)
     legend(figure, *axes.get_legend_handles_labels())
     caption = "The FgT paper's figure 2" + (f", at buffer size {size}. " if len(sizes) > 1 else ". ")
-    caption += "Of several regularisation weights, the one with the lowest final loss. " * (len(weights) > 1)
+    caption += "Of several regularisation weights, the one that ranks first. " * (len(weights) > 1)
     caption += INTERVALS if len(study.runs) > 1 else "Bars are 95 % intervals of test sampling alone."
     return Plot("fgt_by_window", "FgT by window", caption, figure)
 
 
 def windows_against_rcp(study: Study) -> Plot | None:
-    ranked = [setting for setting in study.ranked("final_loss") if study.mean(setting, "rcp").n]
+    ranked = [setting for setting in study.ranked(study.ranking) if study.mean(setting, "rcp").n]
     if not ranked:
         return None
     replay = [setting for setting in ranked if setting.size]

@@ -54,7 +54,9 @@ class Judgement:
         gaps = {point.candidate: results.gap("confirm", point, self.baseline) for point in finalists[1:]}
         self.gaps = {name: gap for name, gap in gaps.items() if math.isfinite(gap.old.value)}
         """Each confirmed finalist minus no defence, on test rows."""
-        self.fragile = {t.point.candidate for t in results.failed if t.stage == "confirm" and t.point in finalists}
+        self.fragile = {
+            t.point.candidate for t in results.failed if t.stage == "confirm" and t.point in finalists
+        }
         """Finalists that failed on some seed. The seeds on which they did finish would flatter them."""
         self.looked_at = max(1, results.record.confirmed - 1)
         self.sound = {name: gap for name, gap in self.gaps.items() if name not in self.fragile}
@@ -123,7 +125,10 @@ class Judgement:
     def to_settle_forgetting(self) -> tuple[int, int] | None:
         def settled(seeds: int, times: float) -> bool:
             windows = [each.with_more(seeds, times) for each in self.windows]
-            return decision.forgetting(windows, self.learned.with_more(seeds, times), self.tolerance) != "unknown"
+            return (
+                decision.forgetting(windows, self.learned.with_more(seeds, times), self.tolerance)
+                != "unknown"
+            )
 
         return decision.needed(settled, len(self.runs))
 

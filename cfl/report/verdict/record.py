@@ -37,7 +37,9 @@ class Verdict:
     path: Path
 
     def __str__(self) -> str:
-        lines = textwrap.TextWrapper(110, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
+        lines = textwrap.TextWrapper(
+            110, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+        )
         texts = [*self.sentences, "", *(f"Note: {text}" for text in self.cautions)]
         paths = [f"Report: {self.path / 'report' / 'index.html'}"]
         paths += [f"Config: {self.path / 'recommended.yaml'}"] * bool(self.recommended)
@@ -114,7 +116,9 @@ def _candidate(judgement: Judgement, name: str) -> dict[str, Any]:
 
 
 def _interval(found: Interval) -> dict[str, Any] | None:
-    return {"value": float(found.value), "ci95": _number(found.margin())} if math.isfinite(found.value) else None
+    return (
+        {"value": float(found.value), "ci95": _number(found.margin())} if math.isfinite(found.value) else None
+    )
 
 
 def _number(value: float) -> float | None:

@@ -21,7 +21,9 @@ from cfl.runs.run import Run
 def held_out(run: Run, table: str) -> HeldOut:
     """A run's `device_losses` or `validation_device_losses`."""
     cells = run.columns(table, "checkpoint", "window", "device_id", "loss_sum", "count")
-    require(len(cells), f"{run.path} has no {table}.parquet. Delete that run's folder, and it will run again.")
+    require(
+        len(cells), f"{run.path} has no {table}.parquet. Delete that run's folder, and it will run again."
+    )
     first = cells[cells.checkpoint == 0]
     sums = cells.loss_sum.to_numpy(float).reshape(-1, len(first))
     return HeldOut(sums, first["count"].to_numpy(), pd.factorize(first.device_id)[0], first.window.to_numpy())
@@ -69,7 +71,9 @@ class Results:
         if trial not in self._rows:
             run = self.run(trial)
             assert run is not None
-            self._rows[trial] = held_out(run, "validation_device_losses" if trial.stage == "tune" else "device_losses")
+            self._rows[trial] = held_out(
+                run, "validation_device_losses" if trial.stage == "tune" else "device_losses"
+            )
         return self._rows[trial]
 
     def require_validation(self, trial: Trial) -> None:
@@ -94,7 +98,9 @@ class Results:
         }
 
     def seeds(self, stage: Stage, point: Point) -> list[int]:
-        return sorted(t.seed for t in self.record.trials if (t.stage, t.point) == (stage, point) and self.run(t))
+        return sorted(
+            t.seed for t in self.record.trials if (t.stage, t.point) == (stage, point) and self.run(t)
+        )
 
     def runs(self, stage: Stage, point: Point) -> list[Run]:
         return [self._runs[Trial(stage, point, seed)] for seed in self.seeds(stage, point)]
@@ -105,11 +111,15 @@ class Results:
     def difference(self, stage: Stage, first: Point, second: Point, part: Part) -> Interval:
         """On the seeds that both have."""
         shared = sorted(set(self.seeds(stage, first)) & set(self.seeds(stage, second)))
-        ours, theirs = ([self.rows(Trial(stage, point, seed)) for seed in shared] for point in (first, second))
+        ours, theirs = (
+            [self.rows(Trial(stage, point, seed)) for seed in shared] for point in (first, second)
+        )
         return difference(ours, theirs, part)
 
     def gap(self, stage: Stage, first: Point, second: Point) -> Gap:
-        return Gap(self.difference(stage, first, second, "old"), self.difference(stage, first, second, "next"))
+        return Gap(
+            self.difference(stage, first, second, "old"), self.difference(stage, first, second, "next")
+        )
 
     def fgt(self, stage: Stage, point: Point) -> list[Interval]:
         """Each old window's cross-fitted FgT."""

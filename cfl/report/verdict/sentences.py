@@ -10,7 +10,7 @@ from cfl.metrics.repeats import Interval
 from cfl.report import wording
 from cfl.report.answer import count
 from cfl.report.verdict.judgement import Judgement
-from cfl.runs.comparison import BASELINE
+from cfl.runs.comparison import BASELINE, Point
 
 FIRST_SEEDS = 3
 _SETTINGS = {"federated.client_lr": "device rate", "federated.server_optimizer.lr": "server rate"}
@@ -28,14 +28,18 @@ class Wording:
         return 100 * (math.expm1(min(nats, 50)) if self.perplexity else nats / abs(of) if of else math.nan)
 
     def bounds(self, change: Interval, of: float) -> tuple[float, float]:
-        return self.percent(change.value - change.margin(), of), self.percent(change.value + change.margin(), of)
+        return self.percent(change.value - change.margin(), of), self.percent(
+            change.value + change.margin(), of
+        )
 
     def change(self, change: Interval, of: float) -> str:
         """Such as `-4.1 % (-5.0 to -3.2)`."""
         if not math.isfinite(change.value):
             return "–"
         low, high = self.bounds(change, of)
-        return f"{self.percent(change.value, of):+.1f} %" + f" ({low:+.1f} to {high:+.1f})" * math.isfinite(low)
+        return f"{self.percent(change.value, of):+.1f} %" + f" ({low:+.1f} to {high:+.1f})" * math.isfinite(
+            low
+        )
 
     def best_loss(self, window: int) -> float:
         final = sum(run.losses[-1, window - 1] for run in self.of.runs) / len(self.of.runs)
@@ -55,8 +59,13 @@ class Wording:
         return f"the data of {dates}" if dates else f"window {window}"
 
     def settings(self, name: str) -> str:
-        found = self.of.setup.settings(self.of.points[name])
-        return ", ".join(f"{_SETTINGS.get(key, key.replace('_', ' '))} {value:g}" for key, value in found.items())
+        return self.settings_at(self.of.points[name])
+
+    def settings_at(self, point: Point) -> str:
+        found = self.of.setup.settings(point)
+        return ", ".join(
+            f"{_SETTINGS.get(key, key.replace('_', ' '))} {value:g}" for key, value in found.items()
+        )
 
     def sentences(self) -> list[str]:
         return [self.forgetting(), self.advice(), self._price() if self.of.recommended else self._next_step()]
@@ -95,8 +104,14 @@ class Wording:
             f"{self.change(gap.next, self.next)} on the next window"
         )
         if of.recommended:
-            return f"Ship {name} ({self.settings(name)}): against no defence at its own best rate, it {effect}."
-        why = "clearly learns worse" if gap.loses_next(of.tolerance) else "has no clear gain beyond the tolerance"
+            return (
+                f"Ship {name} ({self.settings(name)}): against no defence at its own best rate, it {effect}."
+            )
+        why = (
+            "clearly learns worse"
+            if gap.loses_next(of.tolerance)
+            else "has no clear gain beyond the tolerance"
+        )
         return f"{self._keep()}: the best defence, {name}, {why}, as it {effect}."
 
     def what_would_settle(self) -> str | None:
@@ -125,28 +140,44 @@ class Wording:
                 "comes from unsteady training or overfitting, not from drift."
             )
         if BASELINE in of.setup.unsettled:
-            notes.append("The best rate without a defence may lie beyond those tried, which would flatter a defence.")
+            notes.append(
+                "The best rate without a defence may lie beyond those tried, which would flatter a defence."
+            )
         if names := [name for name in of.setup.unsettled if name != BASELINE]:
             notes.append(f"Tuning stopped early, for a poor start or for lack of time, for {_listed(names)}.")
         if names := [name for name in of.setup.obstacles if of.status(name) == "not tried"]:
             notes.append(f"The budget did not reach {_listed(names)}.")
         if failed := results.failed:
-            notes.append(f"{count(len(failed), 'run')} failed, of {_listed(t.point.candidate for t in failed)}.")
+            notes.append(
+                f"{count(len(failed), 'run')} failed, of {_listed(t.point.candidate for t in failed)}."
+            )
         if not of.shuffled_windows:
-            why = "it did not fit in the budget" if of.setup.can_shuffle else "this data cannot be shuffled further"
+            why = (
+                "it did not fit in the budget"
+                if of.setup.can_shuffle
+                else "this data cannot be shuffled further"
+            )
             notes.append(f"There is no time-shuffled control: {why}.")
         confirmed = [run for trial, run in results.finished.items() if trial.stage == "confirm"]
         if unstable := sum(bool(run.summary.get("unstable")) for run in confirmed):
-            notes.append(f"The loss spiked in {unstable} of the confirming runs, and that can look like forgetting.")
+            notes.append(
+                f"The loss spiked in {unstable} of the confirming runs, and that can look like forgetting."
+            )
         if of.example.summary.get("epsilon") is not None:
-            notes.append(f"Each run has ε = {of.example.summary['epsilon']:.3g}. That does not cover the choice among them.")
+            notes.append(
+                f"Each run has ε = {of.example.summary['epsilon']:.3g}. That does not cover the choice among them."
+            )
         if (of.example.record.get("data") or {}).get("synthetic"):
             notes.append("The data is synthetic.")
         return notes
 
     def _keep(self) -> str:
         """No defence, at a rate that may not be the config's."""
-        return f"Add no defence, and use {self.settings(BASELINE)}" if self.of.baseline.rate else "Add no defence"
+        return (
+            f"Add no defence, and use {self.settings(BASELINE)}"
+            if self.of.baseline.rate
+            else "Add no defence"
+        )
 
     def _price(self) -> str:
         of, name = self.of, self.of.recommended or ""
@@ -154,10 +185,13 @@ class Wording:
         if not math.isfinite(shuffled.value):
             control = "no control has told whether that gain is against forgetting"
         else:
-            control = f"with time shuffled its change is {self.percent(shuffled.value, self.old):+.1f} %, so " + (
-                "the gain beyond that is against forgetting"
-                if rest.below()
-                else "the gain is not shown to be against forgetting"
+            control = (
+                f"with time shuffled its change is {self.percent(shuffled.value, self.old):+.1f} %, so "
+                + (
+                    "the gain beyond that is against forgetting"
+                    if rest.below()
+                    else "the gain is not shown to be against forgetting"
+                )
             )
         settle = f"; to settle whether the model forgets, {self.what_would_settle()}"
         return f"It costs {self.cost(name)}; {control}{settle * (of.forgetting == 'unknown')}."
@@ -180,7 +214,9 @@ class Wording:
         static = self.of.results.difference("confirm", self.of.static, self.of.baseline, "old")
         if math.isfinite(static.value):
             return f"Training on all windows at once would change {self.noun} on old data by {self.change(static, self.old)}."
-        return f"This rests on {count(len(self.of.runs), 'fresh seed')}, and on test rows that tuning never saw."
+        return (
+            f"This rests on {count(len(self.of.runs), 'fresh seed')}, and on test rows that tuning never saw."
+        )
 
     def _more(self, needed: tuple[int, int] | None) -> str:
         if needed is None:

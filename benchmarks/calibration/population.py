@@ -1,0 +1,80 @@
+"""A synthetic population of words, with or without planted drift, and a model whose run takes a fraction of a second."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+import cfl
+
+TOPICS, WORDS, WORDS_A_ROW = 6, 12, 8
+
+
+class Topics(cfl.FederatedData):
+    """A row is a topic and some words. Devices differ in size and in taste, so a device's rows are alike.
+
+    Args:
+        drift: The spread of the shift in each topic's logits from one window to the next.
+        shuffle_time: Deal the rows out again over all devices and windows, which removes the drift.
+    """
+
+    def __init__(
+        self,
+        seed: int = 0,
+        drift: float = 0.5,
+        devices: int = 100,
+        windows: int = 4,
+        validation_fraction: float = 0.0,
+        shuffle_time: bool = False,
+    ) -> None:
+        self.seed, self.drift, self.devices, self.windows = seed, drift, devices, windows
+        self.validation_fraction, self.shuffle_time = validation_fraction, shuffle_time
+
+    def prepare(self, model: object) -> None:
+        random, shape = np.random.default_rng(self.seed), (self.devices, self.windows)
+        sizes = random.poisson(14 * random.lognormal(0, 0.6, (self.devices, 1)), shape)
+        device, window = np.divmod(np.repeat(np.arange(sizes.size), sizes.ravel()), self.windows)
+        shifts = self.drift * random.normal(size=(self.windows, TOPICS, WORDS))
+        logits = random.normal(size=(TOPICS, WORDS)) + shifts.cumsum(0)
+        self.topic = random.integers(TOPICS, size=len(device))
+        odds = np.exp(logits[window, self.topic] + 0.3 * random.normal(size=(self.devices, WORDS))[device])
+        self.words = random.multinomial(WORDS_A_ROW, odds / odds.sum(1, keepdims=True))
+        draw, moved = random.random(len(device)), random.permutation(len(device))
+        if self.shuffle_time:
+            self.topic, self.words = self.topic[moved], self.words[moved]
+        part = np.where(draw < 0.2, 2, draw > 1 - 0.8 * self.validation_fraction)
+        indices = (
+            cfl.RowIndex.build(rows, device[rows], window[rows] + 1, *shape)
+            for rows in (np.flatnonzero(part == each) for each in range(3))
+        )
+        self.partition = cfl.Partition([f"d{d}" for d in range(self.devices)], *indices, np.zeros(0, int))
+        self.fingerprint = repr((self.seed, self.drift, shape, self.validation_fraction, self.shuffle_time))
+
+    def batch(self, rows: np.ndarray, key: int | None) -> dict[str, Tensor]:
+        return {"topic": torch.tensor(self.topic[rows]), "words": torch.tensor(self.words[rows])}
+
+    def targets(self, rows: np.ndarray, key: int | None) -> np.ndarray:
+        return np.full(len(rows), WORDS_A_ROW)
+
+
+class WordsByTopic(LightningModule):
+    """One logit for each topic and word."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.zeros(TOPICS, WORDS))
+
+    def loss(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return -(self.table[batch["topic"]].log_softmax(1) * batch["words"]).sum(1), batch["words"].sum(1)
+
+
+CONFIG = {
+    "data": f"{__name__}.Topics",
+    "model": f"{__name__}.WordsByTopic",
+    "federated": {"rounds_per_window": 3, "cohort_size": 8, "client_lr": 16.0, "client_batch_size": 64},
+    "federated.max_examples_per_device": 24,
+    "fabric.accelerator": "cpu",
+    "wandb.mode": "disabled",
+}
