@@ -15,6 +15,11 @@ from cfl.errors import CflError, Interrupted
 # command: (what it does, its config class or None if it parses its own flags, what it calls)
 COMMANDS = {
     "fit": ("Run one continual federated simulation.", "cfl.commands.keys.FitConfig", "cfl.commands.fit.fit"),
+    "compare": (
+        "Tune and rank defences, and say whether the model forgets and what to ship.",
+        None,
+        "cfl.commands.compare.cli.main",
+    ),
     "localize": (
         "Train a sequence of tasks centrally, and split its forgetting by parameter.",
         "cfl.commands.localize.config.LocalizeConfig",

@@ -1,4 +1,4 @@
-"""A synthetic population of words, with or without planted drift, and a model whose run takes a fraction of a second."""
+"""A synthetic population of words, with or without planted drift, and a model that is quick to train."""
 
 from __future__ import annotations
 

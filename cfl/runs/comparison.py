@@ -50,7 +50,7 @@ class Comparison:
     """How many finalists were confirmed under tags that have since changed."""
     seconds: float = 0.0
     batches: list[tuple[int, float]] = field(default_factory=list)
-    """For each: how many runs one job took in turn, and the seconds. The first run, which fills the caches, is left out."""
+    """How many runs a job took in turn, and the seconds. The first run fills the caches, and is left out."""
     submitted: dict[str, Any] = field(default_factory=dict)
     """SLURM's options, and the runs whose time is not counted yet."""
 

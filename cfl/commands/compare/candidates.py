@@ -221,4 +221,8 @@ def _obstacle(candidate: Candidate, config: CompareConfig) -> str | None:
         getattr(plugin.build(), "reads_devices", False) for plugin in candidate.plugins
     ):
         return "Devices would report a statistic that escapes privacy's noise."
+    if any(plugin.class_path == "Distillation" for plugin in candidate.plugins):
+        model, task = config.model.slot.load(config.model.choice), import_object("cfl.tasks.base.Task")
+        if not issubclass(model, task) or model.logits is task.logits:  # type: ignore[attr-defined]
+            return "It needs a model that is a cfl.Task with a method logits(batch)."
     return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from cfl.commands.compare.settings import LEAST_SEEDS
 from cfl.runs.comparison import STATIC, Point, Trial
 
+CONTROL_SEEDS = (1, 2)
 LAYERS_COST = 3
 """A run with attribution counts as this many."""
 WHOLE_SEARCH = 45
@@ -59,21 +60,38 @@ class Confirmation:
         yield from ([Trial("confirm", self.finalists[0], seed)] for seed in seeds)
         yield from ([Trial("confirm", point, seed) for seed in seeds] for point in self.finalists[1:])
 
+    def next(self, done: Collection[Trial], affordable: int, enough: int) -> list[Trial]:
+        """More seeds may bring a new leader, so the runs that its control would need are spent last."""
+        controls = [Trial("shuffled", point, seed) for seed in CONTROL_SEEDS for point in self.controlled]
+        reserve = len(CONTROL_SEEDS) * (self.can_shuffle and len(self.finalists) > 2)
+        others = (group for group in self.rest() if self.finalists[0] not in _confirmed(group))
+        return (
+            take(iter([controls]), done, affordable, enough)
+            or take(self.rest(), done, affordable - reserve, enough)
+            or take(others, done, affordable, enough)
+        )
+
+    @property
+    def controlled(self) -> list[Point]:
+        return [point for point in (self.finalists[0], self.leader) if point and self.can_shuffle]
+
     def rest(self) -> Iterator[list[Trial]]:
         """Groups that are of use only whole, the most needed first."""
         baseline = self.finalists[0]
-        controlled = [point for point in (baseline, self.leader) if point and self.can_shuffle]
         static = replace(baseline, candidate=STATIC)
-        yield [Trial("shuffled", point, seed) for seed in (1, 2) for point in controlled]
         yield [Trial("confirm", static, 1)]
         for seed in range(LEAST_SEEDS + 1, self.max_seeds + 2):
             if seed <= self.max_seeds:
                 yield [Trial("confirm", point, seed) for point in self.finalists]
-            yield [Trial("shuffled", point, seed - 1) for point in controlled]
+            yield [Trial("shuffled", point, seed - 1) for point in self.controlled]
             if seed == LEAST_SEEDS + 1 and self.wants_layers:
                 yield [Trial("layers", baseline, 1)]
             if seed in (5, 7):
                 yield [Trial("confirm", static, seed // 2)]
+
+
+def _confirmed(group: Sequence[Trial]) -> list[Point]:
+    return [trial.point for trial in group if trial.stage == "confirm"]
 
 
 def take(groups: Iterator[list[Trial]], done: Collection[Trial], affordable: int, enough: int) -> list[Trial]:

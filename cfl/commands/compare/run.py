@@ -203,7 +203,7 @@ class Work:
             judgement.forgetting == "yes",
             self.options.max_seeds,
         )
-        return plan.take(steps.rest(), record.trials, affordable, max(4, 2 * self.jobs))
+        return steps.next(record.trials, affordable, max(4, 2 * self.jobs))
 
     def _search(self) -> Search:
         return Search(self.candidates, self.results.validation(), self.options.tolerance)

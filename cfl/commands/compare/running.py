@@ -37,6 +37,8 @@ class Runner:
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         found = (self.gpus or min(cpus, MOST_CPU_JOBS)) if self.one_rank else 1
         self.jobs = (jobs or found) if portable else 1
+        if self.gpus > 1 and self.jobs > 1:  # a sweep shares out the GPUs that this lists
+            os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.gpus))))
 
     def run(self, sweep: Sweep, names: Mapping[str, FitConfig], run_seconds: float, first: bool) -> None:
         """A failure is left in its run's folder. But that of the `first` run is the config's fault, and is raised."""
@@ -47,7 +49,7 @@ class Runner:
                     _fit(sweep, entry, names[entry.name], first)
                     print(sweep.status_line(entry), flush=True)
             elif (code := run_here(sweep, entries, self.jobs)) > 128:
-                raise stopped(code - 128, "between two runs' checkpoints")
+                raise stopped(code - 128, "during a batch of runs")
         for entry in entries:
             status = (folder := sweep.folder(entry)).status()
             if status == "running":

@@ -114,6 +114,8 @@ class Trials:
         )
         mode = "disabled" if wandb.mode == "auto" else wandb.mode
         off: dict[str, Any] = {"baseline": False} if hasattr(config, "baseline") else {}
+        if hasattr(config.checkpoint, "keep_windows"):
+            off["checkpoint"] = replace(config.checkpoint, **{"keep_windows": False})  # type: ignore[arg-type]
         return replace(
             config,
             seed=config.seed + trial.seed,
@@ -126,6 +128,7 @@ class Trials:
 
     def save(self, record: Comparison) -> Sweep:
         """Write the sweep. That refuses a folder whose runs had another config."""
+        saved = {run.name for run in self._planned.values()}
         for trial in (trial for trial in record.trials if trial not in self._planned):
             config = self.config(trial)
             own = {"stage": trial.stage, "candidate": trial.point.candidate, "seed": config.seed}
@@ -136,7 +139,7 @@ class Trials:
                 Keys.of(config).defaults,
             )
         grid = Grid(self.path, "compare", "fit", [], {}, [])
-        return save(self.path, grid, [self._planned[trial] for trial in record.trials])
+        return save(self.path, grid, [self._planned[trial] for trial in record.trials], saved)
 
     def _data_takes(self, argument: str) -> bool:
         data = self.base.data

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from cfl.runs.sweep import FORMAT_VERSION, Sweep, SweepEntry, read_sweep
 from cfl.runtime import files
 
 
-def arrange(path: Path, grid: Grid, planned: Sequence[PlannedRun]) -> Sweep:
+def arrange(path: Path, grid: Grid, planned: Sequence[PlannedRun], saved: Collection[str] = ()) -> Sweep:
     """The sweep that `planned` makes in `path`; nothing is written. Runs already there keep their indices."""
     indices: dict[str, int] = {}
     if (path / "sweep.json").exists():
@@ -31,20 +31,24 @@ def arrange(path: Path, grid: Grid, planned: Sequence[PlannedRun]) -> Sweep:
     fresh = itertools.count(max(indices.values(), default=-1) + 1)
     runs = []
     for run in planned:
-        _refuse_a_change(RunFolder(path / run.name), run)
+        if run.name not in saved:
+            _refuse_a_change(RunFolder(path / run.name), run)
         index = indices[run.name] if run.name in indices else next(fresh)
         runs.append(SweepEntry(index, run.name, run.name, run.overrides))
     return Sweep(path, grid.name, grid.command, sorted(runs, key=lambda run: run.index))
 
 
-def save(path: Path, grid: Grid, planned: Sequence[PlannedRun]) -> Sweep:
-    """Arrange the sweep and write it. Any number of processes may do so at once."""
+def save(path: Path, grid: Grid, planned: Sequence[PlannedRun], saved: Collection[str] = ()) -> Sweep:
+    """Arrange the sweep and write it. Any number of processes may do so at once.
+
+    A sweep that grows names the runs that it has `saved` before, which are then not checked or written again.
+    """
     with writing_to(path):
         path.mkdir(parents=True, exist_ok=True)
         with files.locked(path / ".sweep.lock"):
-            sweep = arrange(path, grid, planned)
-            configs = {run.name: to_yaml(run.config) for run in planned}
-            for run in sweep.runs:
+            sweep = arrange(path, grid, planned, saved)
+            configs = {run.name: to_yaml(run.config) for run in planned if run.name not in saved}
+            for run in (run for run in sweep.runs if run.name in configs):
                 _update(sweep.config_path(run), configs[run.name])
             manifest = {"format_version": FORMAT_VERSION, "name": sweep.name, "command": sweep.command}
             runs = [asdict(run) for run in sweep.runs]

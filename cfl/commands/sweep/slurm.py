@@ -30,6 +30,8 @@ class Submission:
     report_options: Mapping[str, Any]
     jobs: int | None
     dry_run: bool
+    then: str = "report"
+    """The script of the job that waits for the array: report, or compare."""
 
     def __post_init__(self) -> None:
         for name in OWN_OPTIONS:
@@ -63,7 +65,7 @@ def submit(sweep: Sweep, runs: Sequence[SweepEntry], how: Submission) -> None:
         "array": as_ranges(runs) + (f"%{how.jobs}" if how.jobs else ""),
         "comment": tag,
     }
-    array_script, report_script = _script("sweep_array.sbatch"), _script("report.sbatch")
+    array_script, report_script = _script("sweep_array.sbatch"), _script(f"{how.then}.sbatch")
     array = _sbatch(array_options, array_script, folder, how.dry_run)
     report_options = {
         "job-name": f"{sweep.name}-report",
@@ -77,12 +79,17 @@ def submit(sweep: Sweep, runs: Sequence[SweepEntry], how: Submission) -> None:
     try:
         report = _sbatch(report_options, report_script, folder, how.dry_run)
     except CflError as error:
+        by_hand = {
+            "report": [str(folder), "--out_dir", str(folder / "report")],
+            "compare": ["--out_dir", str(folder), "--submit"],
+        }
         raise CflError(
             f"{error}\nThe runs are submitted, but their report is not. When they end, run: "
-            + shlex.join(["cfl", "report", str(folder), "--out_dir", str(folder / "report")])
+            + shlex.join(["cfl", how.then, *by_hand[how.then]])
         ) from error
     if not how.dry_run:
-        print(f"Job {report} will then write the report to {folder / 'report'}.")
+        more = "submit the next runs, or " * (how.then == "compare")
+        print(f"Job {report} will then {more}write the report to {folder / 'report'}.")
 
 
 def _script(name: str) -> Path:

@@ -14,7 +14,7 @@ from cfl.report.verdict.sentences import Wording
 from cfl.runs.comparison import BASELINE
 
 FAR = 3.0
-"""A candidate that was only tuned is drawn at the edge if it is this many times further out than all the better ones."""
+"""A candidate that is this many times further out than all the better ones is drawn at the edge."""
 
 
 def keeping_against_learning(words: Wording) -> style.Picture:

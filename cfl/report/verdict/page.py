@@ -61,7 +61,10 @@ def _no_layers(words: Wording) -> str:
         return "No layer is named, since no window was clearly forgotten."
     if words.of.results.runs("layers", words.of.baseline):
         return "No layer's share is beyond chance."
-    return "The run that splits forgetting by layer did not fit in the budget. For it: cfl fit --config tuned/none.yaml --attribution.enabled true"
+    return (
+        "The run that splits forgetting by layer did not fit in the budget. For it, run this in the comparison's "
+        "folder: cfl fit --config tuned/none.yaml --attribution.enabled true"
+    )
 
 
 def _windows(words: Wording) -> Table:

@@ -41,6 +41,16 @@ class Wording:
             low
         )
 
+    def amount(self, change: Interval, of: float, up: str = "higher", down: str = "lower") -> str:
+        """The same for a sentence: `4.1 % (3.2 to 5.0) lower`."""
+        sign, (low, high) = -1 if change.value < 0 else 1, self.bounds(change, of)
+        low, high = sorted([sign * low, sign * high])
+        value = (
+            f"{abs(self.percent(change.value, of)):.1f} %"
+            + f" ({low:.1f} to {high:.1f})" * math.isfinite(low)
+        )
+        return f"{value} {up if sign > 0 else down}"
+
     def best_loss(self, window: int) -> float:
         final = sum(run.losses[-1, window - 1] for run in self.of.runs) / len(self.of.runs)
         return float(final) - self.of.windows[window - 1].value
@@ -78,17 +88,19 @@ class Wording:
         if worst is None or not math.isfinite(of.windows[worst - 1].margin()):
             return f"{unknown}, since old windows have test rows from too few devices."
         tolerance = f"{self.percent(of.tolerance, self.best_loss(worst)):.1f} %"
-        rise = f"its {self.noun} on {self.period(worst)} ends {self.fgt(worst)} from its best"
+        above = self.amount(of.windows[worst - 1], self.best_loss(worst), "above", "below")
+        rise = f"its {self.noun} on {self.period(worst)} ends {above} its earlier best"
         if of.forgetting == "yes":
             extent = f"{len(of.forgotten)} of {count(len(of.windows), 'old window')}"
             return f"Without a defence the model forgets: {rise}, and {extent} clearly lost more than {tolerance}."
         if of.forgetting == "no":
-            return f"The model does not forget: every old window clearly lost less than {tolerance}, and at worst {rise}."
+            harmless = f"every old window clearly lost less than {tolerance}"
+            return f"The model does not forget: {harmless}, and at worst {rise}."
         if not decision.did_learn(of.learned, of.tolerance):
             gain = Interval(-of.learned.value, of.learned.devices, of.learned.seeds)
             return (
-                f"{unknown}, since it is not shown to have learned enough to forget: training changed its "
-                f"{self.noun} by {self.change(gain, self.old)}."
+                f"{unknown}, since it is not shown to have learned enough to forget: training made its "
+                f"{self.noun} {self.amount(gain, self.old)}."
             )
         return f"{unknown}: at worst {rise}, and not every window is clear of the tolerance of {tolerance}."
 
@@ -100,8 +112,8 @@ class Wording:
             return "Nothing is recommended yet, since no defence was confirmed on test rows."
         gap = of.gaps[name]
         effect = (
-            f"changes {self.noun} by {self.change(gap.old, self.old)} on old data and by "
-            f"{self.change(gap.next, self.next)} on the next window"
+            f"makes {self.noun} {self.amount(gap.old, self.old)} on old data and "
+            f"{self.amount(gap.next, self.next)} on the next window"
         )
         if of.recommended:
             return (
@@ -186,9 +198,9 @@ class Wording:
             control = "no control has told whether that gain is against forgetting"
         else:
             control = (
-                f"with time shuffled its change is {self.percent(shuffled.value, self.old):+.1f} %, so "
+                f"with time shuffled it makes {self.noun} {self.amount(Interval(shuffled.value), self.old)}, so "
                 + (
-                    "the gain beyond that is against forgetting"
+                    ("the rest of the gain" if shuffled.value < 0 else "the gain") + " is against forgetting"
                     if rest.below()
                     else "the gain is not shown to be against forgetting"
                 )
@@ -213,7 +225,8 @@ class Wording:
             return f"To settle {question}, {settle}."
         static = self.of.results.difference("confirm", self.of.static, self.of.baseline, "old")
         if math.isfinite(static.value):
-            return f"Training on all windows at once would change {self.noun} on old data by {self.change(static, self.old)}."
+            amount = self.amount(static, self.old)
+            return f"Training on all windows at once would make {self.noun} {amount} on old data."
         return (
             f"This rests on {count(len(self.of.runs), 'fresh seed')}, and on test rows that tuning never saw."
         )
