@@ -1,0 +1,224 @@
+"""Whole comparisons, on the calibration benchmark's small populations."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import cfl
+from benchmarks.calibration.__main__ import verdict_on
+from benchmarks.calibration.population import CONFIG
+from cfl.cli import main
+from cfl.commands.compare import run as command
+from cfl.commands.compare.settings import load_comparison
+from cfl.runs.sweep import read_sweep
+from tests.commands.sweep.test_slurm import mocks, option  # noqa: F401
+from tests.toy import SMALL_TEXT_RUN, flags
+
+QUICK = {"federated.rounds_per_window": 1, "federated.cohort_size": 4, "data.devices": 30, "data.windows": 2}
+
+
+def compared(folder, *layers, jobs=1, **keys):
+    config = load_comparison([CONFIG, *layers, {"out_dir": folder, "compare": keys}])
+    return command.compare(config, jobs, page=False)
+
+
+def runs_in(folder):
+    sweep = read_sweep(Path(folder))
+    return {entry.name: cfl.load_run(sweep.folder(entry).path) for entry in sweep.runs}
+
+
+@pytest.fixture(scope="module")
+def drifting(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compare") / "<i>drift"
+    keys = {"runs": 22, "candidates": [cfl.WindowAverage, "replay", "Distillation"]}
+    return cfl.compare(CONFIG, out_dir=folder, quiet=True, jobs=1, compare=keys, data={"seed": 1000})
+
+
+def test_the_verdict_is_what_the_runs_own_files_say(drifting):
+    saved, runs = json.loads((drifting.path / "verdict.json").read_text()), runs_in(drifting.path)
+    assert (saved["forgetting"], saved["recommended"]) == ("yes", "WindowAverage") and len(runs) <= 22
+    assert saved["reason"] == " ".join(drifting.sentences) and len(drifting.sentences) == 3
+    by_name = {each["name"]: each for each in saved["candidates"]}
+    assert by_name["Distillation"]["status"] == "left out" and by_name["replay"]["status"] == "tuned only"
+
+    def of(prefix, read):
+        return np.mean([read(run) for name, run in runs.items() if name.startswith(prefix)], 0)
+
+    def gap(stage, read):
+        return of(f"{stage},WindowAverage", read) - of(f"{stage},none", read)
+
+    found = by_name["WindowAverage"]
+    old = gap("confirm", lambda run: run.losses[-1, :3].mean())
+    shuffled = gap("shuffled", lambda run: run.losses[-1, :3].mean())
+    assert found["old"]["value"] == pytest.approx(old) and old + found["old"]["ci95"] < 0
+    assert found["next"]["value"] == pytest.approx(gap("confirm", lambda run: run.losses.diagonal()[1:4].mean()))
+    assert found["against_forgetting"]["value"] == pytest.approx(old - shuffled)
+    fgt = of("confirm,none", lambda run: run.summary["fgt_crossfit_by_window"][:3])
+    assert [each["fgt"]["value"] for each in saved["windows"]] == pytest.approx(fgt)
+    percent = -100 * old / of("confirm,none", lambda run: run.losses[-1, :3].mean())
+    assert f"makes loss {percent:.1f} % (" in drifting.sentences[1]
+    assert any(name.startswith("confirm,static") for name in runs)
+
+
+def test_all_get_the_same_cohorts_and_examples_and_confirmation_has_fresh_seeds(drifting):
+    runs = runs_in(drifting.path)
+    tuning = [run for name, run in runs.items() if name.startswith("tune")]
+    assert len({tuple(run.table("rounds").examples) for run in tuning}) == 1
+    assert any(run.summary["stored_examples"] for run in tuning)
+    assert {run.config["seed"] for run in tuning} == {0}
+    assert {run.config["seed"] for run in runs.values() if run not in tuning} == {1, 2, 3}
+
+
+def test_the_recommended_config_repeats_a_confirmed_run(drifting, tmp_path):
+    shipped = cfl.fit(drifting.path / "recommended.yaml", out_dir=tmp_path, seed=1, quiet=True)
+    (same,) = (r for n, r in runs_in(drifting.path).items() if n.startswith("confirm,Window") and "seed1" in n)
+    assert np.array_equal(shipped.losses, same.losses)
+
+
+def test_the_page_opens_with_the_verdict_and_is_not_overwritten_by_report(drifting, capsys):
+    page = (drifting.path / "report" / "index.html").read_text().replace("\u00a0", " ")
+    marks = [*drifting.sentences, "<img", "What was forgotten", "Where", "The costs", "In detail"]
+    places = [page.index(mark) for mark in marks]
+    assert places == sorted(places) and "<i>drift" not in page and "<script" not in page
+    assert (drifting.path / "report" / "figures" / "keeping_against_learning.png").exists()
+    assert main(["report", str(drifting.path)]) == 2 and "verdict of cfl compare" in capsys.readouterr().err
+
+
+def test_tuning_never_reads_a_test_row(drifting, tmp_path):
+    shutil.copytree(drifting.path, tmp_path / "copy")
+    for path in (tmp_path / "copy").glob("tune,*/*losses.parquet"):
+        if not path.name.startswith("validation"):
+            path.unlink()
+    (tmp_path / "copy" / "compare.json").unlink()  # so that it plans from the start
+    again = command.compare(load_comparison([tmp_path / "copy/compare.yaml", {"out_dir": tmp_path / "copy"}]), 1, False)
+    assert again.candidates == drifting.candidates and again.sentences == drifting.sentences
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_calibration_in_its_quick_form(tmp_path, seed):
+    keys = {"compare.runs": 7, "compare.candidates": []}
+    assert verdict_on(tmp_path, seed, False, **keys)["forgetting"] == "yes"
+    shuffled = verdict_on(tmp_path, seed, True, **keys)
+    assert shuffled["forgetting"] != "yes" and shuffled["recommended"] is None
+    assert not (tmp_path / f"shuffled-{seed}" / "recommended.yaml").exists()
+
+
+def test_a_model_that_learned_nothing_is_not_said_to_forget_nothing(tmp_path):
+    verdict = compared(tmp_path, QUICK, {"federated.client_lr": 1e-4}, runs=4)
+    assert all(abs(each["fgt"]["value"]) + each["fgt"]["ci95"] < 0.01 for each in verdict.windows)
+    assert verdict.forgetting == "unknown" and "learned enough" in verdict.reason
+    assert "--federated.rounds_per_window" in verdict.to_settle
+
+
+def test_a_budget_too_short_says_what_would_do_and_a_larger_one_builds_on_it(tmp_path):
+    short = compared(tmp_path, QUICK, minutes=1e-5)
+    assert (short.forgetting, short.recommended, short.runs) == ("unknown", None, 1)
+    assert "--compare.minutes 1" in short.sentences[2]
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/summary.json")}
+    assert compared(tmp_path, QUICK, minutes=1e-5).runs == 1
+    longer = compared(tmp_path, QUICK, minutes=5, max_seeds=3, candidates=[])
+    assert longer.candidates[0]["seeds"] == 3 and longer.minutes > short.minutes
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    with pytest.raises(cfl.CflError, match=r"another config:\n  federated\.cohort_size: 4 -> 5"):
+        compared(tmp_path, QUICK, {"federated.cohort_size": 5})
+    assert json.loads((tmp_path / "verdict.json").read_text())["runs"] == longer.runs
+
+
+class StopsOnce(cfl.Callback):
+    def on_round_end(self, run, round):
+        if os.environ.get("STOP_IN", "nothing") in run.folder.path.name:
+            del os.environ["STOP_IN"]
+            signal.raise_signal(signal.SIGTERM)
+
+
+class FailsOnASeed(cfl.ServedAverage):
+    def setup(self):
+        if self.federation.seed == 3:
+            raise RuntimeError("a bug")
+
+
+def test_a_stopped_comparison_ends_as_an_undisturbed_one(tmp_path, monkeypatch):
+    layer, keys = QUICK | {"callbacks": [StopsOnce]}, {"runs": 10, "candidates": ["SI"]}
+    monkeypatch.setenv("STOP_IN", "seed2")
+    with pytest.raises(cfl.Interrupted):
+        compared(tmp_path / "stopped", layer, **keys)
+    assert not (tmp_path / "stopped" / "verdict.json").exists()
+    resumed, whole = (compared(tmp_path / name, layer, **keys) for name in ("stopped", "whole"))
+    assert (resumed.sentences, resumed.windows, resumed.runs) == (whole.sentences, whole.windows, whole.runs)
+
+
+def test_a_users_defence_that_fails_on_a_seed_is_not_recommended(tmp_path):
+    verdict = compared(tmp_path, QUICK, {"data.drift": 2}, runs=14, candidates=[FailsOnASeed])
+    own = verdict.candidates[1]
+    assert (own["status"], own["cause"], verdict.recommended) == ("failed", "RuntimeError: a bug", None)
+    assert own["old"]["value"] < -0.01 and own["seeds"] >= 2
+
+
+def test_a_new_limit_drops_the_runs_that_break_it(tmp_path):
+    assert compared(tmp_path, QUICK, runs=14, candidates="replay").candidates[1]["settings"]["size"] == 20
+    verdict = compared(tmp_path, QUICK, runs=14, candidates="replay", max_stored_examples=0)
+    assert verdict.candidates[1]["status"] == "left out" and verdict.recommended is None
+    assert not (tmp_path / "tuned" / "replay.yaml").exists()
+
+
+def test_on_slurm_each_batch_submits_the_next_until_the_verdict(tmp_path, mocks, monkeypatch, capsys):  # noqa: F811
+    monkeypatch.setattr("cfl.report.verdict.page.write_page", lambda words, verdict: None)
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(CONFIG | QUICK | {"compare.runs": 8}))
+    folder, given = tmp_path / "out", ["--submit", "--jobs=3", "--sbatch.account=lab"]
+    assert main(["compare", f"--config={tmp_path / 'c.yaml'}", f"--out_dir={folder}", *given]) == 0
+    for step in range(6):
+        array, then = mocks.calls("sbatch")[2 * step :]
+        assert option(array, "account") == option(then, "account") == "lab"
+        assert option(then, "dependency") == "afterany:41" and option(array, "array").endswith("%3")
+        script = Path(then[-2]).read_text().splitlines()[-1].replace("$1", then[-1])
+        follow = shlex.split(script)[4:]
+        if not step:  # as after scancel
+            assert main(follow) == 2 and "did not end" in capsys.readouterr().err
+        sweep = read_sweep(folder)
+        for entry in sweep.select(option(array, "array").partition("%")[0]):
+            cfl.fit(sweep.config_path(entry), out_dir=sweep.folder(entry).path, quiet=True)
+        assert main(follow) == 0
+        if (folder / "verdict.json").exists():
+            break
+    assert json.loads((folder / "verdict.json").read_text())["runs"] == 8 and step >= 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--compare.minutes 0", "--compare.minutes must be above 0"),
+        ("--compare.minute 3", "Did you mean --compare.minutes"),
+        ("--compare.tolerance -1", "--compare.tolerance must be 0 or more"),
+        ("--jobs 0", "--jobs must be 1 or more"),
+        ("--sbatch.time 1", "need --submit"),
+        ("--federated.schedule static", "runs the static baseline itself"),
+        ("--data.windows 1", "Raise --data.windows"),
+        ("--federated.client_lr 0", "must be above 0"),
+        ("--data.source absent.csv", "absent.csv"),
+        ("--out_dir mine", "mine holds recommended.yaml"),
+    ],
+)
+def test_a_mistake_exits_2(tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    Path("mine/recommended.yaml").touch()
+    assert main(["compare", *words.split()]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_on_private_text_with_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr("cfl.commands.compare.running.START_SECONDS", 0)
+    keys = SMALL_TEXT_RUN | {"model": "CausalLM", "privacy.clip_norm": 1, "privacy.noise_multiplier": 0.06}
+    assert main(["compare", *flags(keys), "--compare.runs=16", "--jobs=2", f"--out_dir={tmp_path}"]) == 0
+    verdict, runs = json.loads((tmp_path / "verdict.json").read_text()), runs_in(tmp_path)
+    assert "perplexity" in verdict["reason"] and verdict["windows"][0]["dates"] == "2024-01-01 to 2024-01-15"
+    assert {each["name"]: each["status"] for each in verdict["candidates"]}["EWC"] == "left out"
+    assert all(run.summary["epsilon"] for run in runs.values())
+    assert any("--- started" in log.read_text() for log in tmp_path.glob("logs/*"))

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+from cfl.metrics import decision
+from cfl.metrics.decision import Gap
+from cfl.metrics.repeats import Interval, Noise, over_seeds
+from cfl.metrics.sampling import Measured
+
+
+def known(value, error=0.001):
+    return Interval(value, (Noise(error, 1e9),))
+
+
+LEARNED = known(0.5)
+
+
+@pytest.mark.parametrize(
+    ("windows", "learned", "expected"),
+    [
+        ([known(0), known(0.02)], LEARNED, "yes"),
+        ([known(0), known(0.005)], LEARNED, "no"),
+        ([known(0), known(0.005, 0.01)], LEARNED, "unknown"),
+        ([known(0), Interval()], LEARNED, "unknown"),
+        ([known(0), known(0)], known(0.004), "unknown"),
+        ([known(0), known(0)], known(0.5, 0.4), "unknown"),
+        ([], LEARNED, "unknown"),
+        # Two standard errors above the tolerance is enough for one window, and not for one of nine.
+        ([known(0.012)], LEARNED, "yes"),
+        ([known(0.012)] + [known(0)] * 8, LEARNED, "unknown"),
+    ],
+)
+def test_the_verdict_on_forgetting(windows, learned, expected):
+    assert decision.forgetting(windows, learned, 0.01) == expected
+
+
+def drawn(random, truth, by_seed, by_device):
+    values = truth + by_device * random.normal() + by_seed * random.normal(size=3)
+    return over_seeds(values, Measured(0, by_device, 1e9))
+
+
+@pytest.mark.parametrize(("by_seed", "by_device"), [(0.01, 0), (0, 0.01), (0.01, 0.005)])
+def test_wrong_verdicts_are_rare_at_the_tolerance_itself(by_seed, by_device):
+    random = np.random.default_rng(1)
+    nine = [[drawn(random, 0.01, by_seed, by_device) for _ in range(9)] for _ in range(500)]
+    assert np.mean([decision.forgetting(windows, LEARNED, 0.01) == "yes" for windows in nine]) < 0.07
+    assert np.mean([decision.forgetting([w[0], known(-1)], LEARNED, 0.01) == "no" for w in nine]) < 0.07
+
+
+def test_the_best_of_equal_finalists_is_rarely_recommended():
+    random, costs = np.random.default_rng(2), {name: [0] for name in "abc"}
+    level = Gap(known(0), known(0))
+    trials = [{name: Gap(drawn(random, 0, 0, 0.05), known(0)) for name in costs} for _ in range(1000)]
+    allowing, naive = (
+        np.mean([bool(decision.recommend(gaps, lambda a, b: level, costs, 0.01, looked_at)) for gaps in trials])
+        for looked_at in (3, 1)
+    )
+    assert allowing < 0.07 and naive > 0.11
+
+
+@pytest.mark.parametrize(
+    ("dear", "cheap", "expected"),
+    [
+        ((-0.1, 0), (-0.05, 0), "dear"),
+        ((-0.1, 0), (-0.095, 0), "cheap"),  # equal to within the tolerance
+        ((-0.1, 0.05), (-0.05, 0), "cheap"),  # the better one learns worse
+        ((-0.1, 0.008), (0, 0), "dear"),  # a harmless loss on the next window
+        ((-0.1, 0), (-0.05, -0.05), "cheap"),  # each is better at one thing
+        ((-0.008, 0), (0.1, -0.1), None),  # a sure gain that is too small to matter
+    ],
+)
+def test_what_is_recommended(dear, cheap, expected):
+    losses = {"dear": np.array(dear), "cheap": np.array(cheap)}
+    gaps = {name: Gap(*map(known, each)) for name, each in losses.items()}
+
+    def between(first, second):
+        return Gap(*map(known, losses[first] - losses[second]))
+
+    assert decision.recommend(gaps, between, {"dear": [9, 0], "cheap": [0, 99]}, 0.01, 2) == expected
+
+
+def test_what_would_settle_it_is_seeds_or_devices_by_where_the_noise_is():
+    def needed(found):
+        return decision.needed(lambda seeds, times: found.with_more(seeds, times).above(), 3)
+
+    # The seeds' deviation is 1.2. With 5 seeds the margin is 2.132 · 1.2 / √5 = 1.14, and with 6 it is 0.99.
+    assert needed(Interval(1, seeds=(Noise(1.2 / 3**0.5, 2),))) == (6, 1)
+    assert needed(known(1, 1)) == (3, 3)  # 1.645 / √3 < 1 < 1.645 / √2
+    assert needed(known(1, 100)) is None
