@@ -51,7 +51,9 @@ def test_the_best_of_equal_finalists_is_rarely_recommended():
     level = Gap(known(0), known(0))
     trials = [{name: Gap(drawn(random, 0, 0, 0.05), known(0)) for name in costs} for _ in range(1000)]
     allowing, naive = (
-        np.mean([bool(decision.recommend(gaps, lambda a, b: level, costs, 0.01, looked_at)) for gaps in trials])
+        np.mean(
+            [bool(decision.recommend(gaps, lambda a, b: level, costs, 0.01, looked_at)) for gaps in trials]
+        )
         for looked_at in (3, 1)
     )
     assert allowing < 0.07 and naive > 0.11

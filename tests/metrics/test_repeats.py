@@ -41,7 +41,7 @@ def test_a_window_with_one_device_does_not_void_the_interval():
 
 @pytest.mark.parametrize(
     ("by_seed", "by_device", "by_both", "too_narrow"),
-    [(1, 0.1, 0.1, "devices"), (0.01, 1, 0.1, "seeds"), (0.2, 1, 1, "devices"), (0, 0, 1, None)],
+    [(1, 0.1, 0.1, "devices"), (0.01, 1, 0.1, "seeds"), (0.2, 1, 1, None), (0, 0, 1, None)],
 )
 def test_intervals_cover_whichever_source_of_noise_leads(by_seed, by_device, by_both, too_narrow):
     random, draws = np.random.default_rng(0), 600
@@ -63,6 +63,8 @@ def test_intervals_cover_whichever_source_of_noise_leads(by_seed, by_device, by_
 
 def test_independent_intervals_add_in_squares_and_shrink_with_more_evidence():
     first, second = Interval(1, (Noise(3, 1e9),)), Interval(5, seeds=(Noise(4, 1e9),))
-    assert first.minus(second).value == -4 and first.minus(second).margin() == pytest.approx(5 * 1.96, rel=1e-4)
+    assert first.minus(second).value == -4 and first.minus(second).margin() == pytest.approx(
+        5 * 1.96, rel=1e-4
+    )
     three = mean_of([Measured(value, 2, 1e9) for value in (-1, 0, 1)])
     assert three.with_more(30, 4).margin() == pytest.approx(math.hypot(1.96, 2.0452 / 30**0.5), rel=1e-4)

@@ -83,7 +83,7 @@ def choose(config: CompareConfig) -> tuple[dict[str, Candidate], dict[str, str]]
     entries = config.compare.candidates
     if entries is None:
         entries = [CONFIGURED] * bool(config.defences or config.regularizer) + list(DEFAULT_CANDIDATES)
-    chosen, left_out = {BASELINE: Candidate(BASELINE)}, {}
+    chosen, left_out = {BASELINE: Candidate(BASELINE)}, dict[str, str]()
     for entry in entries:
         if entry in (None, BASELINE, "NoReplay"):
             continue

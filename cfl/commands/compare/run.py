@@ -31,6 +31,7 @@ from cfl.report.verdict.record import Verdict, write_verdict
 from cfl.report.verdict.results import Results
 from cfl.runs.comparison import BASELINE, CONFIG, RECORD, Comparison, Point, Trial
 from cfl.runs.folder import RunFolder, default_out_dir, writing_to
+from cfl.runs.sweep import Sweep
 from cfl.runtime import files
 
 log = logging.getLogger(__name__)
@@ -117,20 +118,24 @@ class Work:
     def batches(self, retry: bool) -> Iterator[list[Trial]]:
         """The caller runs each batch before it asks for the next."""
         results, first = self.results, Trial("tune", Point(BASELINE))
-        again = ("new", "stopped", "running", *["failed"] * retry)
+        settled = self.record.finalists is not None and (self.path / "verdict.json").exists()
+        again = ("new", "stopped", "running", *["failed"] * (retry and not settled))
         unfinished = [trial for trial in self.record.trials if results.folder(trial).status() in again]
         if results.run(first) is None:
             require(retry, f"The first run failed: {results.folder(first).failure()}")
-            log.info("The first run has no defence. It fills the caches, and shows how long a run takes.")
+            log.info(
+                "The first run has no defence. It fills the caches, and shows how long a run takes. Like every "
+                "tuning run it leaves out nearly all test rows, so its test loss means nothing."
+            )
             yield [first]
         results.require_validation(first)
-        if not (self.path / "verdict.json").exists() and (rest := [t for t in unfinished if t != first]):
+        if rest := [trial for trial in unfinished if trial != first]:
             yield rest
         while batch := self._next():
             self._announce(batch)
             yield batch
 
-    def begin(self, batch: Sequence[Trial]) -> Any:
+    def begin(self, batch: Sequence[Trial]) -> Sweep:
         """Record the batch, and return the sweep that now holds it. An earlier verdict no longer stands."""
         self.record.trials += [trial for trial in batch if trial not in self.record.trials]
         sweep = self.trials.save(self.record)

@@ -7,7 +7,7 @@ from their own best point, in rounds that drop the poorer ones.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from cfl.commands.compare.candidates import Candidate
@@ -77,7 +77,7 @@ class Search:
                 return batch[:room]
         return []
 
-    def _first_points(self, baseline: Point) -> Sequence[Point]:
+    def _first_points(self, baseline: Point) -> list[Point]:
         """One whose first run fails, as by diverging, gets one more at a quarter of the rate."""
         first = []
         for name, candidate in self.candidates.items():

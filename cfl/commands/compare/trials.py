@@ -115,7 +115,7 @@ class Trials:
         mode = "disabled" if wandb.mode == "auto" else wandb.mode
         off: dict[str, Any] = {"baseline": False} if hasattr(config, "baseline") else {}
         if hasattr(config.checkpoint, "keep_windows"):
-            off["checkpoint"] = replace(config.checkpoint, **{"keep_windows": False})  # type: ignore[arg-type]
+            off["checkpoint"] = replace(config.checkpoint, **dict[str, Any](keep_windows=False))
         return replace(
             config,
             seed=config.seed + trial.seed,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -54,7 +55,7 @@ def _draw(words: Wording) -> Figure:
         (x, y), confirmed = places[name], name in of.gaps
         beyond = not confirmed and max(x, y) > edge
         x, y = (min(x, edge), min(y, edge)) if beyond else (x, y)
-        look = {"color": style.colour(index), "zorder": 3}
+        look: dict[str, Any] = {"color": style.colour(index), "zorder": 3}
         if math.isfinite(gap.old.margin() + gap.next.margin()):
             axes.plot(words.bounds(gap.next, words.next), [y, y], **look)
             axes.plot([x, x], words.bounds(gap.old, words.old), **look)

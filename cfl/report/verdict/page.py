@@ -18,7 +18,6 @@ from cfl.runs.comparison import BASELINE
 if TYPE_CHECKING:
     from cfl.report.verdict.record import Verdict
 
-HEADLINES = {"yes": "It forgets.", "no": "It does not forget.", "unknown": "Forgetting is not settled."}
 UNPAIRED = ("differences",)
 """The report's figure whose intervals cover seeds alone, and so would disagree with the verdict's."""
 
@@ -29,7 +28,6 @@ def write_page(words: Wording, verdict: Verdict) -> None:
     points = [*(results.record.finalists or ()), of.static]
     layers = results.runs("layers", of.baseline)
     runs = [run for point in points for run in results.runs("confirm", point)] + layers
-    advice = f"Ship {of.recommended}." if of.recommended else "Add no defence." * bool(of.leader)
     where = findings.where(layers) if layers else []
     lead = keeping_against_learning(words)
 
@@ -37,7 +35,7 @@ def write_page(words: Wording, verdict: Verdict) -> None:
         return page.fill(
             "verdict/page.html",
             title=results.path.resolve().name,
-            headline=f"{HEADLINES[verdict.forgetting]} {advice}",
+            headline=words.headline(),
             verdict=verdict,
             lead=lead,
             windows=_windows(words),

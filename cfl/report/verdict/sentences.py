@@ -183,13 +183,19 @@ class Wording:
             notes.append("The data is synthetic.")
         return notes
 
+    def headline(self) -> str:
+        of = self.of
+        found = {"yes": "It forgets.", "no": "It does not forget.", "unknown": "Forgetting is not settled."}
+        advice = f"Ship {of.recommended}." if of.recommended else f"{self._no_defence()}." * bool(of.leader)
+        return f"{found[of.forgetting]} {advice}".strip()
+
+    def _no_defence(self) -> str:
+        still_open = self.of.leader and not self.of.gaps[self.of.leader].ruled_out(self.of.tolerance)
+        return "Add no defence" + " yet" * bool(still_open)
+
     def _keep(self) -> str:
         """No defence, at a rate that may not be the config's."""
-        return (
-            f"Add no defence, and use {self.settings(BASELINE)}"
-            if self.of.baseline.rate
-            else "Add no defence"
-        )
+        return self._no_defence() + f", and use {self.settings(BASELINE)}" * bool(self.of.baseline.rate)
 
     def _price(self) -> str:
         of, name = self.of, self.of.recommended or ""

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 import cfl
+from benchmarks import defence_study
 from benchmarks.calibration.__main__ import verdict_on
 from benchmarks.calibration.population import CONFIG
 from cfl.cli import main
@@ -37,7 +38,7 @@ def runs_in(folder):
 @pytest.fixture(scope="module")
 def drifting(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare") / "<i>drift"
-    keys = {"runs": 22, "candidates": [cfl.WindowAverage, "replay", "Distillation"]}
+    keys = {"runs": 22, "tolerance": 0.02, "candidates": [cfl.WindowAverage, "replay", "Distillation"]}
     return cfl.compare(CONFIG, out_dir=folder, quiet=True, jobs=1, compare=keys, data={"seed": 1000})
 
 
@@ -58,7 +59,9 @@ def test_the_verdict_is_what_the_runs_own_files_say(drifting):
     old = gap("confirm", lambda run: run.losses[-1, :3].mean())
     shuffled = gap("shuffled", lambda run: run.losses[-1, :3].mean())
     assert found["old"]["value"] == pytest.approx(old) and old + found["old"]["ci95"] < 0
-    assert found["next"]["value"] == pytest.approx(gap("confirm", lambda run: run.losses.diagonal()[1:4].mean()))
+    assert found["next"]["value"] == pytest.approx(
+        gap("confirm", lambda run: run.losses.diagonal()[1:4].mean())
+    )
     assert found["against_forgetting"]["value"] == pytest.approx(old - shuffled)
     fgt = of("confirm,none", lambda run: run.summary["fgt_crossfit_by_window"][:3])
     assert [each["fgt"]["value"] for each in saved["windows"]] == pytest.approx(fgt)
@@ -78,7 +81,9 @@ def test_all_get_the_same_cohorts_and_examples_and_confirmation_has_fresh_seeds(
 
 def test_the_recommended_config_repeats_a_confirmed_run(drifting, tmp_path):
     shipped = cfl.fit(drifting.path / "recommended.yaml", out_dir=tmp_path, seed=1, quiet=True)
-    (same,) = (r for n, r in runs_in(drifting.path).items() if n.startswith("confirm,Window") and "seed1" in n)
+    (same,) = (
+        r for n, r in runs_in(drifting.path).items() if n.startswith("confirm,Window") and "seed1" in n
+    )
     assert np.array_equal(shipped.losses, same.losses)
 
 
@@ -91,13 +96,25 @@ def test_the_page_opens_with_the_verdict_and_is_not_overwritten_by_report(drifti
     assert main(["report", str(drifting.path)]) == 2 and "verdict of cfl compare" in capsys.readouterr().err
 
 
+def test_the_study_has_seven_sound_configs_and_a_row_for_each_candidate(drifting):
+    planned = defence_study.comparisons(Path("commits.parquet"), Path("chat.parquet"))
+    models = [load_comparison(layers).model.class_path for layers in planned.values()]
+    assert (models.count("MaskedLM"), models.count("CausalLM")) == (4, 3)
+    rows = {row["candidate"]: row for row in defence_study.rows("toy", drifting)}
+    assert (
+        rows["WindowAverage"]["old"] < 0 < rows["WindowAverage"]["old_ci95"] and "old" not in rows["replay"]
+    )
+
+
 def test_tuning_never_reads_a_test_row(drifting, tmp_path):
     shutil.copytree(drifting.path, tmp_path / "copy")
     for path in (tmp_path / "copy").glob("tune,*/*losses.parquet"):
         if not path.name.startswith("validation"):
             path.unlink()
     (tmp_path / "copy" / "compare.json").unlink()  # so that it plans from the start
-    again = command.compare(load_comparison([tmp_path / "copy/compare.yaml", {"out_dir": tmp_path / "copy"}]), 1, False)
+    again = command.compare(
+        load_comparison([tmp_path / "copy/compare.yaml", {"out_dir": tmp_path / "copy"}]), 1, False
+    )
     assert again.candidates == drifting.candidates and again.sentences == drifting.sentences
 
 

@@ -14,7 +14,13 @@ from cfl.runs.comparison import Point, Trial
 
 STEPS = dict.fromkeys(range(-3, 4), 1.0)
 # Each candidate's best rate and strength, and its loss there.
-BOWLS = {"none": (2, 0, 1.0), "good": (3, -1, 0.5), "fair": (2, 1, 0.7), "poor": (1, 2, 3.0), "bad": (0, 2, 4.0)}
+BOWLS = {
+    "none": (2, 0, 1.0),
+    "good": (3, -1, 0.5),
+    "fair": (2, 1, 0.7),
+    "poor": (1, 2, 3.0),
+    "bad": (0, 2, 4.0),
+}
 
 
 def bowl(point):
@@ -91,7 +97,9 @@ def test_a_given_argument_is_not_tuned_and_the_configs_own_defences_take_part():
     listed = "[SI, {class_path: SI, strength: 2, name: fixed}, ModelRegularizer, configured]"
     candidates, _ = chosen(compare={"candidates": listed}, defences=["FedProx", "WindowAverage"])
     assert candidates["SI"].at(-1)[0].defences[0].build().strength == 0.25
-    assert candidates["fixed"].strengths == {} and candidates["fixed"].at(0)[0].defences[0].build().strength == 2
+    assert (
+        candidates["fixed"].strengths == {} and candidates["fixed"].at(0)[0].defences[0].build().strength == 2
+    )
     assert candidates["ModelRegularizer"].at(1)[0].regularizer.build().mu == 0.004
     assert [each.class_path for each in candidates["configured"].plugins] == ["FedProx", "WindowAverage"]
     assert list(chosen(defences=["FedProx"])[0])[:2] == ["none", "configured"]
