@@ -30,6 +30,11 @@ COMMANDS = {
         "cfl.commands.keys.FitConfig",
         "cfl.commands.inspect.inspect",
     ),
+    "score": (
+        "Measure the forgetting of models trained elsewhere, one for each window.",
+        None,
+        "cfl.commands.score.cli.main",
+    ),
     "sweep": (
         "List a grid of runs, run it here, or submit it to SLURM.",
         None,

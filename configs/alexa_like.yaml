@@ -1,5 +1,6 @@
 # The FgT paper's shape at laptop size: 10 windows of 5 weeks, the last week of each held out.
 # It runs on the built-in synthetic stream. For your own file, add: --data.source FILE
+baseline: true
 data:
   source: synthetic
   windows: 10

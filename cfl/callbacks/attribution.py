@@ -7,6 +7,7 @@ The server's rounds are a path of weights, one step a round, so the integral of 
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -65,6 +66,8 @@ class FederatedAttribution(Callback):
         self.integral.shares = {key: Shares(**each) for key, each in shares.items()}
         self.integral.by_fold, self.integral.open = saved.get("by_fold", {}), saved.get("open")
         self._at = self.simulation.served(run.weights.flat())
+        if self.devices:
+            self.devices.widen(len(self.probes.counts))
 
     def on_window_start(self, run: LiveRun, window: int) -> None:
         self._follow(run)
@@ -139,17 +142,25 @@ class FederatedAttribution(Callback):
         return Record(probe, last, shares, error, float(full[last] - full[first]))
 
     def _fgt_table(self, run: LiveRun, test: HeldOut) -> pd.DataFrame:
-        """Each window's FgT by layer group: the integral from its best checkpoint to the last."""
+        """Each window's FgT by layer group: the integral from its best checkpoint, or a later join, to the last."""
         rows, parts = [], []
         for probe, counts in self.probes.counts.items():
             if (best := test.best(probe)) is None:
                 continue
-            keys = [(probe, window) for window in range(best + 1, test.last + 1)]
+            keys = [key for key in sorted(self.integral.shares) if key[0] == probe and key[1] > best]
+            first = keys[0][1] - 1
             path = [self.integral.shares[key] for key in keys]
             by_tensor = torch.stack([shares.by_tensor for shares in path]).sum(0)
             total = replace(path[0], by_tensor=by_tensor, true_change=sum(s.true_change for s in path))
-            record = self._record(test, probe, best, test.last, total)
-            facts = (best, total.true_change, record.standard_error, total.residual, record.full_change)
+            record = self._record(test, probe, first, test.last, total)
+            facts = (
+                best,
+                total.true_change,
+                record.standard_error,
+                total.residual,
+                record.full_change,
+                first,
+            )
             unknown = np.full((len(counts), len(self.groups)), np.nan)  # format 1 kept no folds
             by_fold = np.sum([self.integral.by_fold.get(key, unknown) for key in keys], axis=0)
             shares = by_tensor.numpy() @ self.integral.to_groups
@@ -157,7 +168,14 @@ class FederatedAttribution(Callback):
                 part = replace(clustered_mean(sums, counts, np.arange(len(counts))), value=share)
                 rows.append((probe, group, share, part.error, *facts))
                 parts.append(part)
-        names = ["best_checkpoint", "probe_fgt", "probe_fgt_error", "residual", "full_fgt"]
+        names = [
+            "best_checkpoint",
+            "probe_fgt",
+            "probe_fgt_error",
+            "residual",
+            "full_fgt",
+            "first_checkpoint",
+        ]
         table = pd.DataFrame(rows, columns=["probe", "group", "contribution", "standard_error", *names])
         return table.assign(named=named(table.probe, parts, run.summary["forgotten_windows"]))
 
@@ -176,3 +194,17 @@ class FederatedAttribution(Callback):
         if self.devices:
             keys = map(tuple, state["device_keys"].tolist())
             self.devices.values = dict(zip(keys, state["device_values"], strict=True))
+
+    def renumber(self, rows: np.ndarray, devices: np.ndarray) -> None:
+        if self.devices:
+            values = self.devices.values.items()
+            self.devices.values = {(window, int(devices[device])): each for (window, device), each in values}
+
+    def keep_probes(self, probes: Collection[int]) -> None:
+        """Of an earlier run's shares, keep only these probes'. The others are followed from here on."""
+        for name in ("shares", "by_fold"):
+            self._saved[name] = {
+                key: each for key, each in self._saved.get(name, {}).items() if key[0] in probes
+            }
+        if self.devices and not probes:
+            self.devices.values = {}

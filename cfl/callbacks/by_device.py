@@ -35,6 +35,10 @@ class DeviceSplit:
         self.values: dict[tuple[int, int], np.ndarray] = {}
         """By (window trained on, device): the examples trained on, then a share for each probe."""
 
+    def widen(self, probes: int) -> None:
+        """Make room for the probes that a continued run has gained."""
+        self.values = {key: np.pad(each, (0, 1 + probes - len(each))) for key, each in self.values.items()}
+
     def add(self, round: Round, gradients: Tensor) -> None:
         """Run the cohort again, and keep only each delta's products with the probes' path-averaged gradients."""
         run, weights = self.simulation, self.simulation.weights
@@ -62,6 +66,7 @@ class DeviceSplit:
             (probe, window, ids[device], int(values[0]), values[column])
             for column, probe in enumerate(sorted({probe for probe, _ in shares}), 1)
             for (window, device), values in sorted(self.values.items())
+            if (probe, window) in shares
         ]
         rest, size = {key: each.attributed for key, each in shares.items()}, 0.0
         for probe, window, *_, share in rows:

@@ -114,7 +114,9 @@ def _start(session: Session, folder: RunFolder, command: str, config: dict[str, 
     sizes = {"buffer_size": strategies.buffer_size(flat)} if command == "fit" else {}
     facts = {**filters, **sizes, "data_fingerprint": record["data_fingerprint"]}
     settings = {key: value for key, value in config.items() if key not in ("wandb", "out_dir")}
-    session.start(record["id"], folder.path.resolve().name, command, settings | facts)
+    path = folder.path.resolve()
+    name = f"{path.parent.name}/baseline" if path.name == "baseline" else path.name
+    session.start(record["id"], name, command, settings | facts)
 
 
 def _define_axes(session: Session, axes: Mapping[str, list[str]]) -> None:

@@ -8,11 +8,15 @@ from functools import partial
 
 from cfl.callbacks.base import Callback, LiveRun
 from cfl.callbacks.dispatch import notify
+from cfl.callbacks.keep_windows import KeepWindows
 from cfl.callbacks.progress import Progress
+from cfl.commands.joining import Join
 from cfl.commands.keys import FitConfig
 from cfl.commands.model import build_engine, build_task
 from cfl.commands.parts import build_parts
+from cfl.commands.start import Start
 from cfl.data.base import FederatedData
+from cfl.data.text import TextData
 from cfl.errors import require
 from cfl.federated.loop import Simulation
 from cfl.federated.results import summarize, write_results
@@ -20,6 +24,7 @@ from cfl.federated.saving import Saver
 from cfl.federated.warmup import Warmup
 from cfl.federated.warmup_training import WarmupCheckpoint
 from cfl.runs.folder import RunFolder
+from cfl.runs.kept import Kept
 from cfl.runtime.files import fingerprint
 from cfl.runtime.ranks import Ranks
 from cfl.runtime.signals import StopRequest
@@ -28,26 +33,46 @@ log = logging.getLogger(__name__)
 
 
 class Assembly:
-    def __init__(self, config: FitConfig, data: FederatedData, ranks: Ranks, folder: RunFolder) -> None:
+    def __init__(
+        self,
+        config: FitConfig,
+        data: FederatedData,
+        ranks: Ranks,
+        folder: RunFolder,
+        start: Start | None = None,
+    ) -> None:
+        """`start` is that of a run with the same data, model and warm-up."""
         self.config, self.ranks, self.folder = config, ranks, folder
-        settings, parts, dtype = config.federated, build_parts(config), ranks.precision()[0]
-        begun = (folder.record().get("model") or {}) if folder.has_results else {}
-        task = build_task(config, data, ranks.device, dtype, begun.get("revision"))
-        ranks.broadcast_module(task)
-        model = task.describe()
+        self.join = Join(config, data) if config.continue_from else None
+        self.shared = start if start and start.weights is not None and not self.join else None
+        parts, resumed = build_parts(config), ranks.broadcast(folder.has_results)
+        origin = folder if resumed or self.join is None else self.join.earlier
+        record = origin.record() if resumed or self.join else {}
+        begun = record.get("model") or {}
+        if self.join and isinstance(data, TextData):
+            data.inherited = record.get("layout")
+        if self.shared:
+            task = self.shared.task
+        else:
+            task = build_task(config, data, ranks.device, ranks.precision()[0], begun.get("revision"))
+            ranks.broadcast_module(task)
+        model, joined = task.describe(), self.join.facts() if self.join and not resumed else None
         require(
             folder.finished or not begun or begun.get("base_checksum") == model.get("base_checksum"),
-            f"The weights of --model.name {model.get('name')} have changed since the run in {folder.path} began. "
-            "Put the old ones back to continue that run, or choose another --out_dir.",
+            f"The weights of --model.name {model.get('name')} have changed since the run in {origin.path} began. "
+            "Put the old ones back to continue that run, or start again in another --out_dir.",
         )
         engine, reason = build_engine(config, task, data, parts, ranks)
         log.info(f"Engine: {engine.name} ({reason}).")
         # A copy, since callbacks see the config.
-        self.simulation = Simulation(copy.copy(settings), config.seed, engine, parts, ranks)
+        self.simulation = Simulation(copy.copy(config.federated), config.seed, engine, parts, ranks)
+        self.warmup, self.start = Warmup(task, data, config.warmup, config.warmup_seed, ranks), Start(engine)
         self.simulation.state.callbacks = self.callbacks = self._callbacks()
         if ranks.is_rank_zero:
             facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
             facts["hardware"] = ranks.announce()
+            facts |= {"layout": data.layout} if isinstance(data, TextData) else {}
+            facts |= {"continues": joined} if joined else {}
             folder.begin("fit", config, data.fingerprint, task=task.kind, model=model, **facts)
 
     def complete(self, stop: StopRequest) -> None:
@@ -73,14 +98,20 @@ class Assembly:
             tell("teardown", error)
 
     def _warm_up_or_restore(self, saver: Saver, stop: StopRequest) -> None:
-        config, ranks, folder, engine = self.config, self.ranks, self.folder, self.simulation.engine
-        warmup = Warmup(engine.task, engine.data, config.warmup, config.warmup_seed, ranks)
+        config, ranks, folder, warmup = self.config, self.ranks, self.folder, self.warmup
         path = folder.path / "checkpoints" / "warmup" / "state.safetensors"
         identity = ranks.broadcast(fingerprint([folder.record().get(key) for key in ("identity", "model")]))
         checkpoint = WarmupCheckpoint(path, identity, stop, config.checkpoint.every_seconds)
-        if warmup.moves_frozen_tensors:
-            warmup.run(checkpoint)
-        if not saver.restore() and not warmup.moves_frozen_tensors:
+        if saver.restore():
+            if warmup.moves_frozen_tensors and not self.shared:
+                trained = self.simulation.weights.flat()
+                warmup.run(checkpoint)
+                self.simulation.weights.load(trained)
+        elif self.join:
+            self.join.take_up(self.simulation, folder, warmup, checkpoint)
+        elif self.shared:
+            self.shared.give_to(self.simulation)
+        else:
             warmup.run(checkpoint)
 
     def _callbacks(self) -> list[Callback]:
@@ -95,6 +126,10 @@ class Assembly:
 
             callbacks.append(ForgottenWords(self.simulation.engine, config.attribution.word_min_devices))
         callbacks += [plugin.build() for plugin in config.callbacks]
+        if config.checkpoint.keep_windows and self.ranks.is_rank_zero:
+            callbacks.append(KeepWindows(self.simulation, self.warmup, Kept(self.folder.path)))
+        if config.baseline:
+            callbacks.append(self.start)
         if self.ranks.is_rank_zero and config.wandb.mode != "disabled":
             from cfl.callbacks.wandb_log import WandbLogger
 

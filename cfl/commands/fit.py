@@ -3,43 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import logging
 import os
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from cfl.commands.baseline import baseline_of
+from cfl.commands.earlier import check_continuation
 from cfl.commands.keys import FitConfig
+from cfl.commands.launch import claimed, show_results, started
 from cfl.config.plugins import Plugin
+from cfl.errors import CflError
 from cfl.runs.folder import RunFolder, default_out_dir
-from cfl.runtime.messages import show_messages
 from cfl.runtime.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
 
 def fit(config: FitConfig) -> Path:
-    """Run `config`, or continue it, and return its folder. A finished run is left as it is."""
+    """Run `config` and any baseline, or continue them, and return its folder. A finished run is left as it is."""
     config = with_paths_resolved(config)
     folder = RunFolder(config.out_dir or "")
     config = folder.as_begun(config)
     data = config.data.build()
     for plugin in filter(None, (config.replay, config.regularizer)):
         plugin.build()  # so that a bad argument is reported before torch has loaded
-    with StopRequest(deferring=False) as stop, ExitStack() as stack:
+    if config.continue_from is not None:
+        check_continuation(config, folder)
+    with started(config, folder) as (ranks, stop):
         from cfl.commands.assembly import Assembly
-        from cfl.runtime.arithmetic import repeatable
-        from cfl.runtime.ranks import Ranks
-        from cfl.runtime.watchdog import launched
 
-        ranks = Ranks(config.fabric)
-        stack.enter_context(repeatable())
-        stack.enter_context(launched(ranks, folder.note_failure))
-        if ranks.is_rank_zero:
-            stack.enter_context(folder.claimed(config))
-        else:
-            show_messages(logging.ERROR)
-        finished = ranks.broadcast(folder.finished)
+        baseline, finished = baseline_of(config), ranks.broadcast(folder.finished)
         run = Assembly(config, data, ranks, folder)
         if finished:
             log.info(
@@ -47,16 +42,32 @@ def fit(config: FitConfig) -> Path:
             )
         else:
             run.complete(stop)
-        if ranks.is_rank_zero and log.isEnabledFor(logging.INFO):
-            from cfl.report.closing import closing_screen
-
-            print(f"\n{closing_screen(folder)}", flush=True)
-        for warning in folder.summary()["warnings"] if ranks.is_rank_zero else ():
-            log.warning(warning)
+        if baseline is not None:
+            start = run.start
+            del run
+            gc.collect()  # its engine and its defences hold copies of the weights
+            _fit_baseline(baseline, data, ranks, stop, start)
+        if ranks.is_rank_zero:
+            show_results(folder)
     return folder.path
 
 
-def with_paths_resolved(config: FitConfig) -> FitConfig:
+def _fit_baseline(config: FitConfig, data: Any, ranks: Any, stop: StopRequest, start: Any) -> None:
+    from cfl.commands.assembly import Assembly
+
+    folder = RunFolder(config.out_dir or "")
+    try:
+        with claimed(config, folder, ranks):
+            if not ranks.broadcast(folder.finished):
+                log.info(f"Now the baseline, in {folder.path}: the same run without its defences.")
+                Assembly(config, data, ranks, folder, start).complete(stop)
+    except CflError as error:
+        raise CflError(
+            f"The run has finished, but its baseline has not. {error}\nFor the run alone, add --baseline false."
+        ) from error
+
+
+def with_paths_resolved(config: Any, command: str = "fit") -> Any:
     """Make input paths absolute, so that config.yaml repeats the run from anywhere, and settle `out_dir`."""
 
     def absolute(plugin: Plugin, *names: str) -> Plugin:
@@ -66,8 +77,9 @@ def with_paths_resolved(config: FitConfig) -> FitConfig:
         return dataclasses.replace(plugin, arguments={**plugin.arguments, **found}, recorded=recorded)
 
     data, model = absolute(config.data, "source", "root", "tokenizer"), absolute(config.model, "name")
-    config = dataclasses.replace(config, data=data, model=model)
-    return dataclasses.replace(config, out_dir=config.out_dir or str(default_out_dir("fit", config)))
+    earlier = os.path.abspath(os.path.expanduser(config.continue_from)) if config.continue_from else None
+    config = dataclasses.replace(config, data=data, model=model, continue_from=earlier)
+    return dataclasses.replace(config, out_dir=config.out_dir or str(default_out_dir(command, config)))
 
 
 def _is_local(key: str, value: Any) -> bool:

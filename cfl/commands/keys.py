@@ -29,6 +29,8 @@ class FitConfig:
     Args:
         seed: Seeds the weights, cohorts, batches, training masks, dropout and replay.
         out_dir: The run folder; null names one under runs/ after the config.
+        baseline: Also run this config without its defences, on the same cohorts, in baseline/.
+        continue_from: A finished run, made with checkpoint.keep_windows, that this one extends by further windows.
         data: TextData, ImageData, or a class path.
         model: MaskedLM, CNN, or the class path of a LightningModule.
         replay: NoReplay, NaiveUniform, ApproximateUniform, FixedProportion, Unbounded, or a class path.
@@ -39,6 +41,8 @@ class FitConfig:
 
     seed: int = 0
     out_dir: str | None = None
+    baseline: bool = False
+    continue_from: str | None = None
     data: Plugin = slot_field(DATA)  # noqa: RUF009
     model: Plugin = slot_field(MODEL)  # noqa: RUF009
     warmup: WarmupConfig = field(default_factory=WarmupConfig)

@@ -40,12 +40,14 @@ class Recipe:
     cut_vocabulary: bool
     kind: str | None
     """causal_lm or classifier; None for masked text."""
+    layout: dict[str, Any] | None = None
+    """That of a run which this data continues."""
 
 
 def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary | None) -> None:
     """Place, tokenise and arrange `rows`, and save them for `Corpus.load`."""
     notes = rows.notes
-    placement = windows.place(rows, recipe.windowing, recipe.sampling.seed, notes)
+    placement = windows.place(rows, recipe.windowing, recipe.sampling.seed, notes, recipe.layout)
     count = len(placement.windows)
     used, examples = _draw_population(rows, placement, recipe.sampling, notes)
     pieces = pretrained or _learn(rows, used[examples.part == WARMUP], recipe)
@@ -87,6 +89,7 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
     (folder / "tokenizer.json").write_text(pieces.backend.to_str(), encoding="utf-8")
     facts = {
         "windows": placement.windows,
+        "layout": placement.layout,
         "warmup_examples": int((examples.part == WARMUP).sum()),
         "rows_read": len(rows.table),
         "table": table,

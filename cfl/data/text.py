@@ -81,6 +81,8 @@ class TextData(TokenBatches, FederatedData):
     """With `cut_vocabulary`, the tokeniser's id for each id in `table`."""
     label_names: list[str]
     """For a classifier, the label that each class in `table.labels` stands for."""
+    inherited: dict[str, Any] | None = None
+    """The `layout` of an earlier run's data, for `prepare` to keep to."""
 
     def __init__(
         self,
@@ -171,7 +173,13 @@ class TextData(TokenBatches, FederatedData):
         self._max_tokens = min(self._longest, self.max_tokens or self._longest)
         kind = self.kind if self.kind in UNMASKED else None
         recipe = building.Recipe(
-            self.windowing, self.sampling, learned_pieces, self._max_tokens, self.cut_vocabulary, kind
+            self.windowing,
+            self.sampling,
+            learned_pieces,
+            self._max_tokens,
+            self.cut_vocabulary,
+            kind,
+            self.inherited,
         )
 
         def build(folder: Path) -> None:
@@ -242,6 +250,11 @@ class TextData(TokenBatches, FederatedData):
         from cfl.data.vocabulary import wrap_learned
 
         return wrap_learned(self._corpus.text("tokenizer.json"), self._longest)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """What was chosen from the rows, and would change with more of them."""
+        return self._corpus.facts["layout"]
 
     @property
     def warmup_fingerprint(self) -> str:

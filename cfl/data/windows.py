@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +30,8 @@ class Calendar:
 
     edges: list[datetime]
     tests: list[datetime]
+    rule: dict[str, Any]
+    """What builds it again, with more windows. Months counted from another edge could end on other days."""
 
     @classmethod
     def build(cls, anchor: datetime, first: int, length: Length, options: Windowing) -> Calendar:
@@ -40,7 +44,19 @@ class Calendar:
             f"A test part of {options.test_length or '1s'} leaves no time for training in a window of {length}. "
             "Shorten --data.test_length, raise --data.window_length, or lower --data.windows.",
         )
-        return cls(edges, tests)
+        return cls(edges, tests, {"anchor": int(anchor.timestamp()), "first": first, "length": str(length)})
+
+    @classmethod
+    def extended(cls, rule: Mapping[str, Any], options: Windowing) -> Calendar:
+        """An earlier run's calendar, wherever the options leave it open."""
+        anchor, start = (
+            datetime.fromtimestamp(rule["anchor"], time_zone(options.timezone)),
+            options.start_time(),
+        )
+        length = Length.parse(rule["length"], "--data.window_length")
+        if start and start != length.after(anchor, rule["first"]):
+            return cls.build(start, 0, options.window_length or length, options)
+        return cls.build(anchor, rule["first"], options.window_length or length, options)
 
     def place(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each time's window (0 before the first, one more than the last after it), and its part."""
@@ -138,10 +154,15 @@ class Placement:
     part: np.ndarray
     windows: list[dict[str, str]]
     """Each window's edges, or its label."""
+    layout: dict[str, Any]
+    """The choices that more rows would change: the calendar's rule, and the most rows to set aside."""
 
 
-def place(rows: SourceRows, options: Windowing, seed: int, notes: Notes) -> Placement:
-    times, given = rows.column("time"), rows.column("split")
+def place(
+    rows: SourceRows, options: Windowing, seed: int, notes: Notes, earlier: Mapping[str, Any] | None = None
+) -> Placement:
+    """`earlier` is the layout of a run that these rows continue."""
+    times, given, layout = rows.column("time"), rows.column("split"), dict(earlier or {})
     if times is None:
         labels, window = _ready_made(rows, given, options, notes)
         windows = [{"label": label} for label in labels]
@@ -153,7 +174,9 @@ def place(rows: SourceRows, options: Windowing, seed: int, notes: Notes) -> Plac
             part = np.where(draws < 0.2, np.int8(TEST), np.int8(TRAIN))
             notes.say("Drew about a fifth of each window for its test set (--data.split_column).")
     else:
-        calendar = choose_calendar(times, options, notes)
+        rule = layout.get("calendar")
+        calendar = Calendar.extended(rule, options) if rule else choose_calendar(times, options, notes)
+        layout["calendar"] = calendar.rule
         window, part = calendar.place(times)
         part = part if given is None else given
         edges = zip(calendar.edges, calendar.tests, calendar.edges[1:], strict=False)
@@ -171,9 +194,13 @@ def place(rows: SourceRows, options: Windowing, seed: int, notes: Notes) -> Plac
     late = window > len(windows)
     notes.leave_out("after the last window (--data.windows)", late.sum())
     part[late] = UNUSED
-    if options.start is None and not (part == WARMUP).any():
-        _set_aside(rows.table["hash"].to_numpy(), window, part, notes)
-    return Placement(window, part, windows)
+    if not earlier:
+        layout["set_aside"] = (
+            -(-len(part) // 10) if options.start is None and not (part == WARMUP).any() else 0
+        )
+    if layout["set_aside"]:
+        _set_aside(rows.table["hash"].to_numpy(), window, part, layout["set_aside"], notes)
+    return Placement(window, part, windows, layout)
 
 
 def _ready_made(
@@ -224,10 +251,10 @@ def _order_key(label: str) -> tuple[str, tuple[int, ...]]:
     return re.sub("[0-9]+", "#", label.lower()), tuple(map(int, re.findall("[0-9]{1,18}", label)))
 
 
-def _set_aside(hashes: np.ndarray, window: np.ndarray, part: np.ndarray, notes: Notes) -> None:
+def _set_aside(hashes: np.ndarray, window: np.ndarray, part: np.ndarray, most: int, notes: Notes) -> None:
     """With nothing earlier, move some of window 1's training rows to warm-up."""
     candidates = np.flatnonzero((window == 1) & (part == TRAIN))
-    count = min(len(candidates) // 2, -(-len(part) // 10))
+    count = min(len(candidates) // 2, most)
     chosen = candidates[np.argsort(hashes[candidates])[:count]]
     window[chosen], part[chosen] = 0, WARMUP
     if count:

@@ -46,6 +46,10 @@ class Replay(Defence):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.buffers = Buffers(**state)
 
+    def renumber(self, rows: np.ndarray, devices: np.ndarray) -> None:
+        population = len(self.federation.data.partition.device_ids)
+        self.buffers = Buffers.build(rows[self.buffers.rows], devices[self.buffers.holders()], population)
+
 
 class NormRegularization(Anchored):
     def __init__(self, mu: float) -> None:

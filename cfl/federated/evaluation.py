@@ -56,7 +56,10 @@ class Losses(Stateful):
         self.sums.append(over_masks([each.sums for each in found]))
         self.counts = over_masks([each.counts for each in found])
         for name in found[0].scores:
-            self.scores.setdefault(name, []).append(over_masks([each.scores[name] for each in found]))
+            by_checkpoint = self.scores.setdefault(
+                name, self.sums[:-1]
+            )  # those before the first are all missing
+            by_checkpoint.append(over_masks([each.scores[name] for each in found]))
         terms = [each.terms for each in found if each.terms is not None]
         if len(terms) < len(found):
             self.term_rows = self.last_terms = self.best_terms = None
@@ -70,6 +73,10 @@ class Losses(Stateful):
             improved = previous[self.index.labels()[1][self.term_rows] - 1]
             self.best_terms = np.where(improved, self.last_terms, self.best_terms)
         self.last_terms = np.concatenate(terms)
+
+    def skip_checkpoint(self) -> None:
+        """Leave checkpoint 0 missing, where there is no such model."""
+        self.sums.append(np.full(len(self.index), np.nan))
 
     def held_out(self, score: str | None = None) -> HeldOut:
         """The losses, or minus a score, so that a rise is for the worse."""

@@ -82,6 +82,7 @@ def write_losses(losses: Losses, validation: Losses, engine: Engine, folder: Run
 
 def _loss_table(losses: Losses, score: str | None = None) -> pd.DataFrame:
     sums, counts = losses.totals(score)
+    counts = np.where(np.isnan(sums), 0, counts)  # a checkpoint that is missing
     checkpoint, column = np.indices(sums.shape).reshape(2, -1)
     loss_sum = np.where(counts > 0, sums, np.nan).ravel()
     return pd.DataFrame(
@@ -107,4 +108,4 @@ def _device_table(losses: Losses, device_ids: list[str]) -> pd.DataFrame:
             "count": np.tile(np.add.reduceat(losses.counts, starts), checkpoints),
             **{f"{name}_sum": by_cell(sums) for name, sums in losses.scores.items()},
         }
-    )
+    ).dropna(subset="loss_sum", ignore_index=True)

@@ -174,9 +174,11 @@ class CheckpointConfig:
 
     Args:
         every_seconds: Save at the first round boundary after this long; 0 saves every round.
+        keep_windows: Keep the model after each window in models/, and what continue_from needs.
     """
 
     every_seconds: float = 60.0
+    keep_windows: bool = False
 
     def __post_init__(self) -> None:
         at_least(0, "checkpoint", self, "every_seconds")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cfl.metrics.fgt import fgt_curves
-from cfl.report import devices, findings, tables, views, wording
+from cfl.report import devices, findings, strategies, tables, views, wording
 from cfl.report.keys import unlike
 from cfl.report.stats import Estimate
 from cfl.report.study import Setting, Study, population
@@ -28,7 +28,7 @@ def answer(study: Study) -> list[tuple[str, str]]:
     if len(study.ranked(study.ranking)) > 1:
         answers.append(("What did best", _best(study)))
     best = (study.ranked(study.ranking) or study.settings)[0]
-    return [*answers, ("At what cost", _cost(study, best))]
+    return answers if best.strategy == strategies.SCORED else [*answers, ("At what cost", _cost(study, best))]
 
 
 def cautions(study: Study) -> list[str]:
@@ -53,13 +53,13 @@ def cautions(study: Study) -> list[str]:
 
 
 def _fit_cautions(study: Study) -> list[str]:
-    notes = []
+    notes, trained = [], [run for run in study.runs if run.command == "fit"]
     if idle := sum(bool(run.summary.get("learned_too_little")) for run in study.runs):
         notes.append(
             f"{idle} of {count(len(study.runs), 'run')} learned too little for the absence of forgetting to mean "
             "anything."
         )
-    if missing := sum(run not in study.static_of and run.task != "classifier" for run in study.runs):
+    if missing := sum(run not in study.static_of and run.task != "classifier" for run in trained):
         where = f" for {count(missing, 'run')}" if study.static_of else ""
         notes.append(
             f"There is no RCP{where}: it needs a run with --federated.schedule static and the same data, "
@@ -167,7 +167,9 @@ def _learning(study: Study) -> str:
 
 def _where(study: Study) -> str:
     parts = _findings(study, findings.where)
-    if not any(run.folder.has_table("attribution_fgt") for run in study.runs):
+    if all(run.command == "score" for run in study.runs):
+        parts = ["No layer is named: that needs the path of training, and saved models do not have it."]
+    elif not any(run.folder.has_table("attribution_fgt") for run in study.runs):
         parts = parts or [findings.NO_ATTRIBUTION]
     elif not all("forgotten_windows" in run.summary for run in study.runs):
         parts = parts or [

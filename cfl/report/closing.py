@@ -44,7 +44,9 @@ def _findings(run: Run, is_baseline: bool) -> list[str]:
     if (accuracy := run.summary.get("accuracy")) is not None:
         final += f", and the {wording.accuracy_name(run)} {100 * accuracy:.1f} %"
     details = [*findings.what([run]), *findings.where([run]), f"{findings.learning(run)} {final}.".strip()]
-    opening = "Without a defence" if plain else f"With {label}"
+    opening = (
+        "Without a defence" if plain else f"{'In the' if label == strategies.SCORED else 'With'} {label}"
+    )
     return [f"{opening}, {findings.how_much(run)}", *(f"  {line}" for line in details)]
 
 

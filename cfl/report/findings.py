@@ -42,6 +42,8 @@ def learning(run: Run) -> str:
     before, after, later = (run.summary.get(key) for key in ("next_loss", "current_loss", "backward_change"))
     if before is None or after is None:
         return ""
+    if run.command == "score":  # without checkpoint 0, window 1 has no loss from before
+        after = run.by_window("current_loss")[pd.notna(run.by_window("next_loss"))].mean()
     text = f"Learning a window takes its loss from {before:.3f} to {after:.3f}"
     if later is None:
         return f"{text}."

@@ -14,7 +14,13 @@ Config = Mapping[str, Any]
 """With dotted keys."""
 
 SEEDS = ("seed", "data.seed", "warmup.seed")
-_NO_EFFECT = (*FREE_KEYS, "checkpoint.", "federated.eval_batch_size", "federated.memory_budget_mb")
+_NO_EFFECT = (
+    *FREE_KEYS,
+    "continue_from",
+    "checkpoint.",
+    "federated.eval_batch_size",
+    "federated.memory_budget_mb",
+)
 _IN_LABEL = (
     "replay",
     "replay.size",

@@ -7,6 +7,7 @@ from typing import Any
 
 STATIC = "static"
 NO_MEMORY = "no memory"
+SCORED = "saved models"
 
 _NAMES = {
     "NoReplay": NO_MEMORY,
@@ -22,6 +23,8 @@ def strategy(config: Mapping[str, Any]) -> str:
     """The strategy, without its buffer size or regularisation weight. For `localize`, the scenario."""
     if "scenario" in config:
         return str(config["scenario"]).upper()
+    if "checkpoints" in config:
+        return SCORED
     if config.get("federated.schedule") == "static":
         return STATIC
     name = _name(config.get("replay") or "NoReplay")
@@ -42,8 +45,8 @@ def privacy(config: Mapping[str, Any]) -> str:
 
 
 def buffer_size(config: Mapping[str, Any]) -> int | None:
-    """N_past: 0 without replay, and None where there is no bound."""
-    if config.get("federated.schedule") == "static":
+    """N_past: 0 without replay, and None where there is no bound or it is not known."""
+    if strategy(config) in (STATIC, SCORED):
         return None
     return 0 if _name(config.get("replay") or "NoReplay") == NO_MEMORY else config.get("replay.size")
 

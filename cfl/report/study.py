@@ -52,12 +52,12 @@ class Study:
     """Runs of one command whose numbers may stand side by side."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.command, self.title = runs[0].command, ""
+        self.command, self.title = runs[0].kind, ""
         self.repeats: list[tuple[Run, Run]] = []
         """Runs that are left out, each with the run of the same setting and seeds that counts."""
         settings: dict[str, Setting] = {}
         for run in runs:
-            config = keys.setting_keys(run.keys, run.command)
+            config = keys.setting_keys(run.keys, run.kind)
             setting = settings.setdefault(keys.as_text(config), Setting(config))
             seeds = (population(run) if self.command == "fit" else (), *map(run.keys.get, keys.SEEDS))
             if (twin := setting.runs.get(seeds)) is not None:
@@ -157,7 +157,7 @@ class Study:
 def make_studies(runs: Sequence[Run]) -> list[Study]:
     """Split `fit` runs by their data. All `localize` runs form one study, of its scenarios."""
     populations: dict[Hashable, list[Run]] = {}
-    for run in (run for run in runs if run.command == "fit"):
+    for run in (run for run in runs if run.kind == "fit"):
         populations.setdefault(population(run), []).append(run)
     groups: list[list[Run]] = []
     for members in populations.values():
@@ -166,7 +166,7 @@ def make_studies(runs: Sequence[Run]) -> list[Study]:
         group += members
     studies = [Study([run for run in runs if run in group]) for group in groups]
     _title(studies)
-    if localize := [run for run in runs if run.command != "fit"]:
+    if localize := [run for run in runs if run.kind != "fit"]:
         studies.append(Study(localize))
         studies[-1].title = "Central task sequences" if groups else ""
     return studies

@@ -29,10 +29,11 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 
-# A run may continue with these keys changed: they say where it runs, not what it computes.
-FREE_KEYS = ("out_dir", "wandb.", "fabric.devices", "fabric.num_nodes")
+# A run may continue with these keys changed: they say where it runs and beside what, not what it computes.
+FREE_KEYS = ("out_dir", "baseline", "wandb.", "fabric.devices", "fabric.num_nodes")
 
 SOURCE = "data.source"
+CONTINUATION = "continuation"
 
 # Defaults that have changed, by the last format that had them. A run that began with one keeps it.
 FORMER_DEFAULTS = {1: {"attribution.probe_size": 256}}
@@ -44,6 +45,8 @@ OUTPUTS = (
     "model.safetensors",
     "tokenizer",
     "base",
+    "models/window_[0-9]*",
+    f"{CONTINUATION}/*.safetensors",
 )
 
 Status = Literal["new", "running", "stopped", "failed", "finished"]

@@ -35,6 +35,8 @@ class Run:
         self.keys = dotted(self.config)
         self.record = folder.record()
         self.command: str = self.record.get("command", "fit")
+        self.kind = "fit" if self.command == "score" else self.command
+        """The command whose tables it has."""
         former = "masked_lm" if self.keys.get("model") == "MaskedLM" else None  # format 1 named no task
         self.task: str | None = self.record.get("task", former)
 

@@ -17,6 +17,12 @@ class Stateful:
         """Take back what `state_dict` gave. By default each entry becomes the attribute of its name."""
         vars(self).update(state)
 
+    def renumber(self, rows: Any, devices: Any) -> None:
+        """Under `continue_from`, follow the grown data. It is called once, after `load_state_dict`.
+
+        Training row r is now `rows[r]`, and device d is `devices[d]`. Both are NumPy arrays.
+        """
+
 
 def overrides(instance: object, base: type, method: str) -> bool:
     """Whether `instance` has another `method` than `base` gives it."""

@@ -91,6 +91,10 @@ class Task(LightningModule):
         """The module that the user gave, whose names the run's tables use."""
         return self
 
+    def save_window(self, target: Path, data: Any) -> None:
+        """Write the model as the folder `target`, which `cfl score` reads."""
+        self.save_model(target, data)
+
     def place(self, device: torch.device, dtype: torch.dtype) -> Task:
         """Move the model to where, and in what precision, it is trained."""
         return self.to(device, dtype)

@@ -89,6 +89,18 @@ class Transformer(TextTask):
         if not self._trained_are_chosen:
             self._choose_trained(from_scratch=bool(size) and not built)
 
+    def load_saved(self, name: str) -> None:
+        """Be the model that was saved as `name`, whole and with any adapter merged in. `setup_data` follows."""
+        self.options = TransformerOptions(name)
+        found = loading.load(self.auto_class, self.noun, name, None, None)
+        require(
+            not found.missing,
+            f"{name} was not saved as {self.noun}: it lacks {', '.join(found.missing[:2])}. "
+            "Name its class with --model MaskedLM, CausalLM or Classifier.",
+        )
+        self.net, self.revision = found.net, found.commit
+        self._check_loaded([])
+
     def configure_model(self) -> None:
         """Under a Trainer, load a pretrained model that `setup_data` has not built."""
         if not hasattr(self, "net"):
@@ -160,7 +172,9 @@ class Transformer(TextTask):
 
     def save_model(self, folder: Path, data: Any) -> None:
         """Save the model or its adapter in `model/`, with the tokeniser, for `from_pretrained` or peft."""
-        target = folder / "model"
+        self.save_window(folder / "model", data)
+
+    def save_window(self, target: Path, data: Any) -> None:
         with quietly(), saving(target) as path:
             if self.options.lora_rank is None:
                 self._whole().save_pretrained(path)

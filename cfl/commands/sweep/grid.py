@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,7 @@ class Grid:
             raise CflError(f"{self.path}, the run {run_name(given)}: {error}") from error
         if self.command == "fit":
             loaded = with_paths_resolved(loaded)  # a saved sweep can then continue from any working folder
+            loaded = replace(loaded, baseline=False)  # a grid names its own runs without defences
         return config.to_dict(loaded) | {"out_dir": None}, Keys.of(loaded).defaults
 
 

@@ -1,0 +1,1 @@
+"""`score`: the measures of `fit`, for models that were trained elsewhere."""

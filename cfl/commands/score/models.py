@@ -1,0 +1,98 @@
+"""From a checkpoint's name to a task that holds its weights."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from cfl.commands.score.config import ScoreConfig
+from cfl.data.pretrained import load_config
+from cfl.data.sizes import scratch_size
+from cfl.data.vocabulary import load_pretrained
+from cfl.errors import CflError, require
+from cfl.runtime import rng
+from cfl.runtime.modes import seeded, start_training
+from cfl.runtime.ranks import Ranks
+from cfl.tasks.base import Task
+from cfl.tasks.plain import as_task
+from cfl.tasks.transformer import Transformer
+
+log = logging.getLogger(__name__)
+
+
+def prepare(config: ScoreConfig, data: Any) -> None:
+    """Prepare the data once for all checkpoints, with the tokeniser that they were saved with."""
+    task = _new_task(config)
+    if isinstance(task, Transformer):
+        saved = [name for name in config.checkpoints if _has_tokenizer(name)]
+        require(
+            saved or getattr(data, "tokenizer_name", None) or not scratch_size(task.options.name),
+            f"{config.checkpoints[0]} holds no tokeniser. Name the one that it was trained with: --data.tokenizer.",
+        )
+        if saved or scratch_size(task.options.name):
+            task.tokenizer_name, task.revision = (saved or config.checkpoints)[0], None
+    with seeded(rng.key(config.seed, "initial weights"), task.device):
+        data.prepare(task.network())
+
+
+def load_task(config: ScoreConfig, name: str, data: Any, ranks: Ranks) -> Task:
+    with seeded(rng.key(config.seed, "initial weights"), ranks.device):
+        task = _new_task(config)
+        if isinstance(task, Transformer):
+            _load_transformer(task, name, data)
+        else:
+            task.setup_data(data)
+            _load_state(task.to(ranks.precision()[0]), Path(name, "model.safetensors"))
+    start_training(task.network())
+    return task.place(ranks.device, ranks.precision()[0])
+
+
+def _new_task(config: ScoreConfig) -> Task:
+    return as_task(copy.deepcopy(config.model.build()))
+
+
+def _load_transformer(task: Transformer, name: str, data: Any) -> None:
+    try:
+        task.load_saved(name)
+    except CflError as error:
+        raise CflError(str(error).replace("--model.name", "checkpoint")) from error
+    if _has_tokenizer(name) and hasattr(data, "tokenizer"):
+        require(
+            load_pretrained(name, "the checkpoint").get_vocab() == data.tokenizer.get_vocab(),
+            f"{name} has another vocabulary than {data.tokenizer_name or 'the first checkpoint'}, so their losses "
+            "cannot be compared. Give checkpoints that share one tokeniser.",
+        )
+    if task.kind == "classifier":
+        _check_labels(name, data.label_names)
+    task.setup_data(data)
+
+
+def _check_labels(name: str, labels: list[str]) -> None:
+    known = [str(label) for label in load_config(name, None).id2label.values()]
+    unknown = set(labels) - {*known, *(label.removeprefix("LABEL_") for label in known)}
+    require(
+        len(unknown) < len(labels),
+        f"{name} knows none of the data's labels: its first is {known[0]!r}, and the data's {labels[0]!r}. "
+        "Name them in id2label of its config.json, or give --data.label_column the classes' numbers.",
+    )
+    if unknown:
+        log.warning(f"{name} has no output for {len(unknown)} of the data's labels. They get untrained ones.")
+
+
+def _load_state(task: Task, path: Path) -> None:
+    try:
+        task.network().load_state_dict(load_file(path))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise CflError(
+            f"Cannot load {path} into {type(task.network()).__name__}: {' '.join(str(error).split())[:300]} "
+            "Save the module's state_dict there, and give --model the class and arguments that it was built with."
+        ) from error
+
+
+def _has_tokenizer(name: str) -> bool:
+    return not Path(name).is_dir() or Path(name, "tokenizer_config.json").exists()
