@@ -119,8 +119,11 @@ class ReferenceEngine(Engine):
             centres = self.weights.views(penalty.centre)
             return penalty.strength * norm(value - centres[name] for name, value in parameters.items())
         if isinstance(penalty, Teacher):
+            statistics = [each.clone() for each in self.client.buffers()]
             with seeded(step.key, self.weights.device):  # the same dropout as in the loss
                 mine = self.client.logits(batch)
+            for buffer, value in zip(self.client.buffers(), statistics, strict=True):
+                buffer.data.copy_(value)  # BatchNorm has already counted this batch
             theirs = self._teacher_logits(penalty.weights, batch)
             mine, theirs = (
                 (x.to(penalty.weights.dtype) / penalty.temperature).log_softmax(1) for x in (mine, theirs)

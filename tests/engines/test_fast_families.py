@@ -15,6 +15,7 @@ from cfl.engines.fast import cross_entropy, products
 from cfl.engines.fast.check import checked_engine
 from cfl.engines.fast.engine import FastEngine
 from cfl.engines.fast.groups import Planner
+from cfl.engines.fast.layers import Layers
 from cfl.engines.penalties import QuadraticPull, Teacher
 from cfl.engines.reference import ReferenceEngine
 from tests.engines.families import DECODERS, ENCODERS, RELATIVES, task
@@ -69,9 +70,10 @@ def test_random_cohorts_with_and_without_clipping_and_a_penalty(family, lora):
         assert_same_update(actual, reference.train(jobs, penalties(fast, penalty)), tolerance(family))
 
 
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["whole", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_classifiers(family):
-    fast, reference = engines(task(family, classifier=True), Text(), CLIPPED)
+def test_classifiers(family, lora):
+    fast, reference = engines(task(family, classifier=True, lora=lora), Text(), CLIPPED)
     assert_same_update(fast.train(cohort((1, 9, 5))), reference.train(cohort((1, 9, 5))), tolerance(family))
 
 
@@ -213,3 +215,25 @@ def test_under_bf16_nearly_all_flops_of_the_products_are_narrow(family, lora):
     with forced_paths(0.0), Flops():
         assert fast.train(cohort()).delta.dtype == torch.float32
     assert flops[torch.bfloat16] > 0.95 * flops.total()
+
+
+def test_a_teacher_under_mixed_precision_has_its_own_embeddings():
+    exact = engines(task("bert", dtype=torch.float32), Text(), CLIPPED)[1]
+    mixed = engines(exact.task, Text(), replace(CLIPPED, autocast=torch.bfloat16))[0]
+    theirs = exact.weights.flat()
+    exact.weights.views(theirs)["net.bert.embeddings.position_embeddings.weight"].neg_()
+    taught = [Teacher(theirs, 30.0, 1.0)]
+    assert_same_update(mixed.train(cohort(), taught), exact.train(cohort(), taught), 0.05)
+    assert distance(exact.train(cohort()).delta, exact.train(cohort(), taught).delta) > 0.3
+
+
+def test_the_check_sees_through_a_new_adapter_and_leaves_it_as_it_was():
+    module = task("bert")
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["value"]), module.net)
+    reference = ReferenceEngine(module, Text(), CLIPPED)
+    before, add = reference.weights.flat(), Layers.add_product
+    with mock.patch.object(
+        Layers, "add_product", lambda self, to, x, *rest, **more: add(self, to, 2 * x, *rest, **more)
+    ):
+        assert "differ" in checked_engine(lambda last: FastEngine(module, Text(), CLIPPED), reference)
+    assert torch.equal(reference.weights.flat(), before)

@@ -23,6 +23,8 @@ from pathlib import Path
 from cfl.runtime.signals import SIGNALS
 
 COMMAND = [sys.executable, "-m", __name__]
+ANSWER = "exit status: "
+"""Tells an answer from whatever else the worker's imports print."""
 WARM = (
     "cfl.commands.assembly",
     "cfl.commands.fit",
@@ -49,7 +51,7 @@ class Worker:
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.process = subprocess.Popen(
-            COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+            COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment
         )
 
     def start(self, words: Sequence[str], log: Path, fresh: bool) -> None:
@@ -61,10 +63,12 @@ class Worker:
     def poll(self) -> int | None:
         """The run's exit status, as `subprocess` gives it, once it has ended."""
         assert self.process.stdout is not None
-        if not select.select([self.process.stdout], [], [], 0)[0]:
-            return None
-        line = self.process.stdout.readline()
-        return int(line) if line else self.process.wait()
+        while select.select([self.process.stdout], [], [], 0)[0]:
+            if not (line := self.process.stdout.readline()):
+                return self.process.wait()
+            if line.startswith(ANSWER.encode()):
+                return int(line[len(ANSWER) :])
+        return None
 
     def close(self) -> None:
         """Ask any run to save and stop, and wait for that."""
@@ -84,6 +88,7 @@ def serve(run: Callable[[list[str], bool], int]) -> None:
 
     for number in SIGNALS:
         signal.signal(number, stop)
+    print(flush=True)
     gc.freeze()  # the children then share these pages
     while not stopping and (line := sys.stdin.readline()):
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -91,7 +96,7 @@ def serve(run: Callable[[list[str], bool], int]) -> None:
             os._exit(_in_child(run, *json.loads(line)))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         status, child = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 0
-        print(status, flush=True)
+        print(f"{ANSWER}{status}", flush=True)
 
 
 def _in_child(run: Callable[[list[str], bool], int], words: list[str], log: str, fresh: bool) -> int:

@@ -45,9 +45,21 @@ def checked_engine(build: Callable[[int], FastEngine], reference: ReferenceEngin
 
     `build` takes the attention from which on only scored positions are computed, which is tried first.
     """
-    model = type(reference.task.net).__name__
     if reference.weights.buffers:
         return "the module has buffers that are averaged"
+    blank = [each for each in reference.weights.parameters.values() if each.dim() > 1 and not each.any()]
+    try:
+        with seeded(0, reference.weights.device):
+            for matrix in blank:  # such as a new adapter's B, which would hide what feeds it
+                torch.nn.init.normal_(matrix, std=0.02)
+        return _compared(build, reference)
+    finally:
+        for matrix in blank:
+            torch.nn.init.zeros_(matrix)
+
+
+def _compared(build: Callable[[int], FastEngine], reference: ReferenceEngine) -> FastEngine | str:
+    model = type(reference.task.net).__name__
     groups, device = _small_groups(reference.data), reference.weights.device
     try:
         plain = build(0)

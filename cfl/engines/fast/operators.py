@@ -112,7 +112,8 @@ class Operators(TorchFunctionMode):
         if options.get("max_norm") or options.get("scale_grad_by_freq"):
             raise Unsupported("an embedding has max_norm or scale_grad_by_freq")
         if weight not in self.layers.trained:
-            return F.embedding(input, self.layers.value(weight) if not self.layers.autocast else weight)
+            table = self.layers.value(weight)  # a teacher's, but not a narrow copy made for the products
+            return F.embedding(input, table if table.dtype == weight.dtype else weight)
         self.met.append((weight, "table"))
         rows = self.layers.look_up(
             weight, self.batch.on_host(input), self._positions(input).segments, padding_idx

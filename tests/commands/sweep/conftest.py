@@ -8,7 +8,7 @@ from cfl import cli
 from cfl.commands.sweep import worker
 
 SERVE = (
-    "import os, sys; from cfl.commands.sweep.worker import serve;"
+    "import os, sys; from cfl.commands.sweep.worker import serve; print('a banner', end='');"
     "serve(lambda words, fresh: os.execv(sys.executable, [sys.executable, sys.argv[1], *words]))"
 )
 
