@@ -21,7 +21,7 @@ from cfl.federated.loop import Simulation
 
 BASE = [
     "configs/alexa_like.yaml",
-    {"warmup.epochs": 0, "attribution.enabled": False, "wandb.mode": "disabled"},
+    {"baseline": False, "warmup.epochs": 0, "attribution.enabled": False, "wandb.mode": "disabled"},
 ]
 
 

@@ -1,5 +1,6 @@
 # The FgT paper's shape at laptop size: 10 windows of 5 weeks, the last week of each held out.
 # It runs on the built-in synthetic stream. For your own file, add: --data.source FILE
+# docs/first-run.md says how the rates were chosen.
 baseline: true
 data:
   source: synthetic
@@ -8,6 +9,7 @@ data:
   max_test_examples: 1500
 model:
   name: scratch:micro
+  dropout: 0
 warmup:
   epochs: 6
   lr: 0.003
@@ -15,8 +17,11 @@ federated:
   rounds_per_window: 5
   cohort_size: 50
   client_batch_size: 16
-  client_lr: 0.3
-  max_examples_per_device: 64
+  client_lr: 0.6
+  max_examples_per_device: 32
+  server_optimizer:
+    lr: 1.5
+  eval_batch_size: 1024
 replay:
   class_path: ApproximateUniform
   size: 20

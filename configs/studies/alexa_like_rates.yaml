@@ -1,10 +1,9 @@
-# The rates of ../alexa_like.yaml, compared on validation rows without a defence: docs/first-run.md. 18 runs.
+# The rates of ../alexa_like.yaml, compared on validation rows without a defence: docs/first-run.md. 6 runs.
 #   cfl sweep --config configs/studies/alexa_like_rates.yaml
 base:
   - ../alexa_like.yaml
   - {replay: NoReplay, attribution.enabled: false, data.validation_fraction: 0.03, data.max_test_examples: 20}
 variants:
-  - {federated.client_lr: [0.03, 0.1, 0.3], federated.server_optimizer.lr: [1, 3, 10, 30]}
-  - {federated.client_lr: 0.3, federated.server_optimizer.lr: 1.5}
-  - {federated.client_lr: [0.6, 1], federated.server_optimizer.lr: [0.5, 1]}
-  - {federated.client_lr: 0.6, federated.server_optimizer.lr: 1.5}
+  - {federated.client_lr: 0.3, federated.server_optimizer.lr: [1.5, 2]}
+  - {federated.client_lr: 0.6, federated.server_optimizer.lr: [1, 1.5, 2]}
+  - {federated.client_lr: 1, federated.server_optimizer.lr: 1.5}

@@ -1,7 +1,10 @@
 # What every run of the FgT study on the synthetic stream shares, on top of ../alexa_like.yaml.
 data:
   max_test_examples: 1000
+model:
+  dropout: null
 federated:
+  max_examples_per_device: 64
   client_lr: 0.03
   server_optimizer:
     class_path: Adam

@@ -1,8 +1,9 @@
-# Does the main job measure drift? Forgetting should show without memory, shrink with replay,
+# Does FgT measure drift? Forgetting should show without memory, shrink with replay,
 # and vanish when the synthetic stream stands still. 9 runs.
 base:
   - ../alexa_like.yaml
   - {attribution.enabled: false}
+  - {model.dropout: null, federated.max_examples_per_device: 64, federated.server_optimizer.lr: 1, federated.client_lr: 0.3}
 grid:
   seed, data.seed: [0, 1, 2]
 variants:

@@ -110,7 +110,7 @@ def test_attribution_may_begin_at_the_join(tmp_path, earlier):
     assert set(run.table("attribution_fgt").first_checkpoint) == {2}
 
 
-@pytest.mark.parametrize("length", [None, "4d"])
+@pytest.mark.parametrize("length", [None, pytest.param("4d", marks=pytest.mark.slow)])
 def test_edges_that_were_chosen_from_the_data_are_inherited(tmp_path, length):
     keys = {"data.start": None, "data.window_length": length}
     first = fit(tmp_path / "first", 2, keys)
