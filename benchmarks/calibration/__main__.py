@@ -35,10 +35,10 @@ def main() -> None:
     )
     parser.add_argument("--out_dir", type=Path, default=Path("runs/calibration"))
     parser.add_argument("--populations", type=int, default=20)
-    parser.add_argument("--first", type=int, default=0, help="The first population's seed.")
-    parser.add_argument("--runs", type=int, default=24, help="The budget of each comparison.")
+    parser.add_argument("--first", type=int, default=20, help="The first population's seed.")
+    parser.add_argument("--runs", type=int, default=27, help="The budget of each comparison.")
     options = parser.parse_args()
-    keys = {"compare.runs": options.runs, "compare.candidates": ["ServedAverage", "replay", "SI"]}
+    keys = {"compare.runs": options.runs, "compare.candidates": ["ServedAverage"]}
     rows = []
     for seed in range(options.first, options.first + options.populations):
         for shuffled in (True, False):

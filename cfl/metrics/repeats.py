@@ -9,8 +9,8 @@ freedom would err narrow with three seeds.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -80,12 +80,12 @@ def over_seeds(values: Sequence[float], by_device: Measured) -> Interval:
     )
 
 
-def mean_of(found: Sequence[Measured]) -> Interval:
-    """From each seed's own measure on the same rows. The mean of their errors bounds the error of their mean."""
-    if not found:
+def mean_of(runs: Sequence[HeldOut], measure: Callable[[HeldOut], Measured]) -> Interval:
+    """The mean of each seed's own measure. Its error by device is that of the measure on the seeds' mean losses."""
+    if not runs:
         return Interval()
-    error = float(np.mean([each.error for each in found]))
-    return over_seeds([each.value for each in found], Measured(math.nan, error, found[0].freedom))
+    together = replace(runs[0], sums=np.mean([run.sums for run in runs], 0))
+    return over_seeds([measure(run).value for run in runs], measure(together))
 
 
 def level(run: HeldOut, part: Part) -> float:

@@ -28,7 +28,7 @@ def test_a_worked_difference():
 def test_one_seed_shows_nothing():
     found = difference([two_windows([9, 9.01, 9.02])], [two_windows([0, 0, 0])], "old")
     assert found.value == pytest.approx(9.01) and not found.above() and not found.below(100)
-    assert not mean_of([]).above(-1) and not difference([], [], "old").below(1)
+    assert not mean_of([], HeldOut.learned).above(-1) and not difference([], [], "old").below(1)
 
 
 def test_a_window_with_one_device_does_not_void_the_interval():
@@ -66,5 +66,24 @@ def test_independent_intervals_add_in_squares_and_shrink_with_more_evidence():
     assert first.minus(second).value == -4 and first.minus(second).margin() == pytest.approx(
         5 * 1.96, rel=1e-4
     )
-    three = mean_of([Measured(value, 2, 1e9) for value in (-1, 0, 1)])
+    three = over_seeds([-1, 0, 1], Measured(0, 2, 1e9))
     assert three.with_more(30, 4).margin() == pytest.approx(math.hypot(1.96, 2.0452 / 30**0.5), rel=1e-4)
+
+
+@pytest.mark.parametrize(("by_seed", "by_device", "by_both"), [(0.02, 0, 0.05), (0, 0.2, 0.05), (0, 0, 0.2)])
+def test_the_interval_of_cross_fitted_fgt_covers_a_planted_rise(by_seed, by_device, by_both):
+    """Window 1 is best at checkpoint 1, by far, and ends 0.3 higher."""
+    random, margins, misses, curve = np.random.default_rng(3), [], 0, np.array([[3], [1], [2], [1.3]])
+    for _ in range(150):
+        counts, shared = 1 + random.geometric(0.2, 40), by_device * random.normal(size=(4, 40))
+        losses = (
+            curve
+            + shared
+            + by_seed * random.normal(size=(3, 4, 1))
+            + by_both * random.normal(size=(3, 4, 40))
+        )
+        runs = [HeldOut(counts * each, counts, np.arange(40), np.ones(40, int)) for each in losses]
+        found = mean_of(runs, lambda run: run.crossfit(1))
+        misses += abs(found.value - 0.3) > found.margin()
+        margins.append(found.margin())
+    assert misses <= 12 and np.median(margins) < 0.2

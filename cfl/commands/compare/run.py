@@ -178,7 +178,7 @@ class Work:
         self._save()
         judgement, search = self._judgement(), self._search()
         files.remove(self.path / "tuned")
-        for point in filter(None, map(search.best, self.candidates)):
+        for point in filter(None, map(search.chosen, self.candidates)):
             files.write_text(
                 self.path / "tuned" / f"{point.candidate}.yaml", to_yaml(self.trials.tuned(point))
             )
@@ -195,7 +195,7 @@ class Work:
             room = plan.tuning_room(len(record.trials), len(search.tried), affordable)
             if points := search.propose(room, count):
                 return [Trial("tune", point) for point in points]
-            record.finalists = [search.best(BASELINE) or Point(BASELINE), *search.ranked()[:count]]
+            record.finalists = [search.chosen(BASELINE) or Point(BASELINE), *search.ranked()[:count]]
         steps = plan.Confirmation(record.finalists, None, False, False, self.options.max_seeds)
         if batch := plan.take(steps.first_seeds(), record.trials, affordable, affordable):
             return batch
@@ -215,14 +215,14 @@ class Work:
 
     def _judgement(self) -> Judgement:
         search = self._search()
-        points = {name: point for name in self.candidates if (point := search.best(name))}
+        points = {name: point for name in self.candidates if (point := search.chosen(name))}
         setup = Setup(
             self.options.tolerance,
             points,
             {name: self.left_out.get(name) for name in (*self.candidates, *self.left_out)},
             self.trials.settings,
             self._budget_for,
-            [name for name, point in points.items() if search.untried(point)],
+            [name for name, point in points.items() if search.untried(search.best(name) or point)],
             self.trials.can_shuffle,
         )
         return Judgement(self.results, setup)

@@ -41,6 +41,15 @@ class Search:
         best = min(self.points(name), key=self.score, default=None)
         return best if best and math.isfinite(self.score(best)) else None
 
+    def chosen(self, name: str) -> Point | None:
+        """Its best point. But without a defence, a harmless gain is no reason to move from the config's rate."""
+        if (best := self.best(name)) is None or name != BASELINE:
+            return best
+        equals = [
+            point for point in self.points(name) if self.score(point) <= self.score(best) + self.tolerance
+        ]
+        return min(equals, key=lambda point: (abs(point.rate), self.score(point)))
+
     def ranked(self) -> list[Point]:
         """Each defence at its best point, the best first."""
         found = (self.best(name) for name in self.candidates if name != BASELINE)

@@ -12,6 +12,7 @@ import numpy as np
 
 from cfl.metrics import decision
 from cfl.metrics.decision import Gap
+from cfl.metrics.held_out import HeldOut
 from cfl.metrics.repeats import Interval, Part, level, mean_of
 from cfl.report.verdict.results import Results
 from cfl.runs.comparison import BASELINE, STATIC, Point
@@ -47,7 +48,7 @@ class Judgement:
         self.static = replace(self.baseline, candidate=STATIC)
         self.runs = results.runs("confirm", self.baseline)
         self.windows = results.fgt("confirm", self.baseline)
-        self.learned = mean_of([rows.learned() for rows in results.all_rows("confirm", self.baseline)])
+        self.learned = mean_of(results.all_rows("confirm", self.baseline), HeldOut.learned)
         self.forgetting = decision.forgetting(self.windows, self.learned, self.tolerance)
         self.forgotten = decision.forgotten(self.windows, self.tolerance)
 

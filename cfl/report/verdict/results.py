@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,6 @@ from cfl.errors import require
 from cfl.metrics.decision import Gap
 from cfl.metrics.held_out import HeldOut
 from cfl.metrics.repeats import Interval, Part, difference, level, mean_of
-from cfl.metrics.sampling import Measured
 from cfl.runs.comparison import Comparison, Point, Stage, Trial
 from cfl.runs.folder import RunFolder
 from cfl.runs.run import Run
@@ -36,7 +36,6 @@ class Results:
         self.path, self.record = path, record
         self._runs: dict[Trial, Run] = {}
         self._rows: dict[Trial, HeldOut] = {}
-        self._fgt: dict[Trial, list[Measured]] = {}
 
     def folder(self, trial: Trial) -> RunFolder:
         return RunFolder(self.path / self.record.name(trial))
@@ -123,8 +122,6 @@ class Results:
 
     def fgt(self, stage: Stage, point: Point) -> list[Interval]:
         """Each old window's cross-fitted FgT."""
-        trials = [Trial(stage, point, seed) for seed in self.seeds(stage, point)]
-        for trial in (trial for trial in trials if trial not in self._fgt):
-            rows = self.rows(trial)
-            self._fgt[trial] = [rows.crossfit(window) for window in range(1, rows.last)]
-        return [mean_of(found) for found in zip(*(self._fgt[trial] for trial in trials), strict=True)]
+        runs = self.all_rows(stage, point)
+        windows = range(1, runs[0].last) if runs else ()
+        return [mean_of(runs, partial(HeldOut.crossfit, window=window)) for window in windows]

@@ -51,6 +51,12 @@ def test_a_short_budget_is_kept_and_tunes_no_defence_first(room):
     assert len(tried) == room and {point.candidate for point in tried[:5]} == {"none"}
 
 
+@pytest.mark.parametrize(("gain", "rate"), [(0.008, 0), (0.012, 1)])
+def test_the_configs_rate_stays_unless_another_gains_more_than_the_tolerance(gain, rate):
+    search = searched(lambda point: ({0: 1.0, 1: 1 - gain}.get(point.rate, 2.0), 1.0), 100, ["none"])
+    assert (search.best("none").rate, search.chosen("none").rate) == (1, rate)
+
+
 def test_a_point_that_learns_worse_is_passed_over_and_a_failure_is_tried_at_a_lower_rate():
     def losses(point):
         if point.candidate == "none":
