@@ -42,7 +42,8 @@ class Gap:
     next: Interval
 
     def gains(self, tolerance: float, looked_at: int = 1) -> bool:
-        return self.old.below(0, looked_at) and self.old.value < -tolerance
+        """Two-sided, so that the interval which is printed for a gain never holds zero."""
+        return self.old.below(0, 2 * looked_at) and self.old.value < -tolerance
 
     def loses_next(self, tolerance: float) -> bool:
         return self.next.above() and self.next.value > tolerance

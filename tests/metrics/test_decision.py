@@ -56,7 +56,7 @@ def test_the_best_of_equal_finalists_is_rarely_recommended():
         )
         for looked_at in (3, 1)
     )
-    assert allowing < 0.07 and naive > 0.11
+    assert allowing < 0.04 and naive > 0.055
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,8 +15,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from cfl.commands.compare import plan
+from cfl.commands.compare.budget import Budget
 from cfl.commands.compare.candidates import choose
-from cfl.commands.compare.running import START_SECONDS, Runner
+from cfl.commands.compare.running import Runner
 from cfl.commands.compare.search import Search
 from cfl.commands.compare.settings import CompareConfig
 from cfl.commands.compare.trials import Trials
@@ -30,13 +30,12 @@ from cfl.report.verdict.judgement import Judgement, Setup
 from cfl.report.verdict.record import Verdict, write_verdict
 from cfl.report.verdict.results import Results
 from cfl.runs.comparison import BASELINE, CONFIG, RECORD, Comparison, Point, Trial
-from cfl.runs.folder import RunFolder, default_out_dir, writing_to
+from cfl.runs.folder import default_out_dir, writing_to
 from cfl.runs.sweep import Sweep
 from cfl.runtime import files
 
 log = logging.getLogger(__name__)
 
-PAGE_SECONDS = 15.0
 SLURM_JOBS = 8
 STAGES = {
     "tune": "tuning on validation rows",
@@ -50,11 +49,11 @@ def compare(config: CompareConfig, jobs: int | None = None, page: bool = True) -
     """Run the comparison here, or continue it, and write its verdict."""
     with _opened(config) as work:
         runner = Runner(config, jobs, work.trials.portable)
-        work.jobs = runner.jobs
+        work.budget.jobs = runner.jobs
         for batch in work.batches(retry=True):
             sweep, first = work.begin(batch), not work.results.finished
             configs = {work.record.name(trial): work.trials.config(trial) for trial in batch}
-            with work.timed(batch):
+            with work.budget.timing(batch):
                 runner.run(sweep, configs, work.results.run_seconds, first)
         return work.conclude(page)
 
@@ -63,15 +62,15 @@ def submit_next(config: CompareConfig, how: Submission, follows: bool) -> Verdic
     """Submit the next batch to SLURM, with a job that `follows` it and calls this again. Or else conclude."""
     with _opened(config) as work:
         require(work.trials.portable, "--submit needs classes that another process can import by their path.")
-        work.jobs, record = how.jobs or SLURM_JOBS, work.record
-        work.count_submitted(follows)
+        work.budget.jobs, record = how.jobs or SLURM_JOBS, work.record
+        work.budget.count_submitted(follows)
         if (batch := next(work.batches(retry=not follows), None)) is None:
             return work.conclude(page=True)
         names = [record.name(trial) for trial in batch]
         options = {"array": dict(how.array_options), "report": dict(how.report_options), "jobs": how.jobs}
         record.submitted = options | {"runs": sorted({*names, *record.submitted.get("runs", ())})}
         sweep = work.begin(batch)
-        submit(sweep, [run for run in sweep.runs if run.name in names], replace(how, jobs=work.jobs))
+        submit(sweep, [run for run in sweep.runs if run.name in names], replace(how, jobs=work.budget.jobs))
         return None
 
 
@@ -100,8 +99,8 @@ class Work:
     """One comparison's state. Each batch follows from the record and the finished runs alone, so it can resume."""
 
     def __init__(self, config: CompareConfig, path: Path) -> None:
-        self.clock = time.monotonic()
-        self.config, self.options, self.path, self.jobs = config, config.compare, path, 1
+        self.began = time.monotonic()
+        self.config, self.options, self.path = config, config.compare, path
         self.candidates, self.left_out = choose(config)
         self.trials, self.planned_aloud = Trials(config, self.candidates, path), False
 
@@ -113,6 +112,7 @@ class Work:
         if request != record.request:
             record.request, record.finalists = request, None
         self.results = Results(self.path, record)
+        self.budget = Budget(self.options, self.results, self.began)
         self.trials.save(record)
 
     def batches(self, retry: bool) -> Iterator[list[Trial]]:
@@ -144,41 +144,11 @@ class Work:
             files.remove(self.path / name)
         return sweep
 
-    @contextmanager
-    def timed(self, batch: Sequence[Trial]) -> Iterator[None]:
-        """Count the time against the budget, even if the batch is stopped."""
-        before, fresh = self.record.seconds, all(self.results.folder(t).status() == "new" for t in batch)
-        try:
-            yield
-        finally:
-            self.record.seconds += time.monotonic() - self.clock
-            self.clock = time.monotonic()
-            self.record.save(self.path)
-        if fresh and len(self.record.trials) > 1 and all(self.results.run(trial) for trial in batch):
-            self.record.batches.append((self._turns(batch), self.record.seconds - before))
-            self.record.save(self.path)
-
-    def count_submitted(self, follows: bool) -> None:
-        """A submitted batch costs its runs' own time, shared among the jobs. Waiting in the queue is free."""
-        folders = [RunFolder(self.path / name) for name in self.record.submitted.get("runs", ())]
-        if waiting := [each for each in folders if each.status() not in ("finished", "failed")]:
-            require(
-                not follows,
-                f"{len(waiting)} submitted runs did not end, as when their job is cancelled, so no more are "
-                f"submitted. To go on: cfl compare --out_dir {self.path} --submit",
-            )
-        elif folders:
-            seconds = [START_SECONDS + each.summary()["seconds"] for each in folders if each.finished]
-            turns = math.ceil(len(folders) / self.jobs)
-            self.record.seconds += (spent := turns * max(seconds, default=START_SECONDS))
-            self.record.batches.append((turns, spent))
-            self.record.submitted["runs"] = []
-
     def conclude(self, page: bool) -> Verdict:
         self._save()
-        judgement, search = self._judgement(), self._search()
+        judgement = self._judgement()
         files.remove(self.path / "tuned")
-        for point in filter(None, map(search.chosen, self.candidates)):
+        for point in judgement.points.values():
             files.write_text(
                 self.path / "tuned" / f"{point.candidate}.yaml", to_yaml(self.trials.tuned(point))
             )
@@ -189,7 +159,7 @@ class Work:
         return write_verdict(judgement, page)
 
     def _next(self) -> list[Trial]:
-        record, affordable = self.record, self._affordable()
+        record, affordable = self.record, self.budget.affordable()
         if record.finalists is None:
             search, count = self._search(), plan.finalists_for(len(record.trials) + affordable)
             room = plan.tuning_room(len(record.trials), len(search.tried), affordable)
@@ -208,7 +178,7 @@ class Work:
             judgement.forgetting == "yes",
             self.options.max_seeds,
         )
-        return steps.next(record.trials, affordable, max(4, 2 * self.jobs))
+        return steps.next(record.trials, affordable, max(4, 2 * self.budget.jobs))
 
     def _search(self) -> Search:
         return Search(self.candidates, self.results.validation(), self.options.tolerance)
@@ -227,51 +197,27 @@ class Work:
         )
         return Judgement(self.results, setup)
 
-    def _turns(self, batch: Sequence[Trial]) -> int:
-        return math.ceil(sum(map(plan.cost, batch)) / self.jobs)
-
-    def _turn_seconds(self) -> float:
-        """How long a job takes over one run. Until a second batch has run, the first run's training is the guide."""
-        if not (batches := self.record.batches):
-            return 1.25 * self.results.run_seconds + 0.1
-        return sum(seconds for _, seconds in batches) / sum(turns for turns, _ in batches)
-
-    def _affordable(self) -> int:
-        if self.options.runs is not None:
-            return max(0, self.options.runs - sum(map(plan.cost, self.record.trials)))
-        budget = 60 * self.options.minutes
-        left = budget - min(PAGE_SECONDS, budget / 10) - self.record.seconds
-        return max(0, int(left / self._turn_seconds())) * self.jobs
-
     def _budget_for(self, seeds: int) -> str:
         """The flags that would bring the finalists to this many seeds."""
-        search, done = self._search(), len(self.record.trials)
-        more = max(plan.runs_for(seeds, len(search.tried), bool(search.propose(2, 3))) - done, 4)
-        minutes = (self.record.seconds + PAGE_SECONDS + 1.1 * more * self._turn_seconds() / self.jobs) / 60
-        flags = (
-            f"--compare.runs {done + more}"
-            if self.options.runs
-            else f"--compare.minutes {math.ceil(minutes)}"
-        )
-        return flags + f" --compare.max_seeds {seeds}" * (seeds > self.options.max_seeds)
+        search = self._search()
+        flag = self.budget.flag_for(plan.runs_for(seeds, len(search.tried), bool(search.propose(2, 3))))
+        return flag + f" --compare.max_seeds {seeds}" * (seeds > self.options.max_seeds)
 
     def _announce(self, batch: Sequence[Trial]) -> None:
         record, options = self.record, self.options
         if not self.planned_aloud:
-            self.planned_aloud, total = True, len(record.trials) + self._affordable()
+            self.planned_aloud, total = True, len(record.trials) + self.budget.affordable()
             log.info(
-                f"Plan: a run takes about {self._turn_seconds():.1f} s and {self.jobs} can run at once, so the "
+                f"Plan: a run takes about {self.budget.turn_seconds:.1f} s, with {self.budget.jobs} at once, so the "
                 f"budget holds about {total:,}. Up to half tune {self.trials.rate_key} and the strength of: "
                 f"{', '.join(self.candidates)}. The rest confirm the best {plan.finalists_for(total)} against "
                 f"none on up to {options.max_seeds} fresh seeds, and run the controls."
             )
             for name, why in self.left_out.items():
                 log.info(f"{name} is left out. {why}")
-        used = f"{record.seconds / 60:.1f} of {options.minutes:g} min"
         stages = Counter(STAGES[trial.stage] for trial in batch)
         log.info(
-            f"[{f'{len(record.trials)} of {options.runs} runs' if options.runs else used}] Next: "
-            + "; ".join(f"{stage} ({count})" for stage, count in stages.items())
+            f"[{self.budget}] Next: " + "; ".join(f"{stage} ({count})" for stage, count in stages.items())
         )
 
     def _save(self) -> None:

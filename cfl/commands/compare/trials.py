@@ -43,7 +43,7 @@ class Trials:
             config.data.arguments.get("windows") != 1, "One window cannot be forgotten. Raise --data.windows."
         )
         require(
-            getattr(config, "continue_from", None) is None,
+            config.continue_from is None,
             "compare trains every window itself. Set --continue_from null.",
         )
         server = None if settings.server_rule else settings.server_optimizer.arguments.get("lr")
@@ -113,9 +113,6 @@ class Trials:
             words=watching.words and trial.stage in ("confirm", "layers"),
         )
         mode = "disabled" if wandb.mode == "auto" else wandb.mode
-        off: dict[str, Any] = {"baseline": False} if hasattr(config, "baseline") else {}
-        if hasattr(config.checkpoint, "keep_windows"):
-            off["checkpoint"] = replace(config.checkpoint, **dict[str, Any](keep_windows=False))
         return replace(
             config,
             seed=config.seed + trial.seed,
@@ -123,7 +120,8 @@ class Trials:
             warmup=replace(config.warmup, seed=config.warmup_seed),
             attribution=attribution,
             wandb=replace(wandb, mode=mode, group=wandb.group or self.path.name),
-            **off,
+            checkpoint=replace(config.checkpoint, keep_windows=False),
+            baseline=False,
         )
 
     def save(self, record: Comparison) -> Sweep:

@@ -37,7 +37,7 @@ class Wording:
         if not math.isfinite(change.value):
             return "–"
         low, high = self.bounds(change, of)
-        return f"{self.percent(change.value, of):+.1f} %" + f" ({low:+.1f} to {high:+.1f})" * math.isfinite(
+        return f"{self.percent(change.value, of):+.1f} %" + f" ({low:+z.1f} to {high:+z.1f})" * math.isfinite(
             low
         )
 
@@ -47,7 +47,7 @@ class Wording:
         low, high = sorted([sign * low, sign * high])
         value = (
             f"{abs(self.percent(change.value, of)):.1f} %"
-            + f" ({low:.1f} to {high:.1f})" * math.isfinite(low)
+            + f" ({low:z.1f} to {high:z.1f})" * math.isfinite(low)
         )
         return f"{value} {up if sign > 0 else down}"
 
@@ -201,7 +201,7 @@ class Wording:
         of, name = self.of, self.of.recommended or ""
         shuffled, rest = of.shuffled_gain(name), of.against_forgetting(name)
         if not math.isfinite(shuffled.value):
-            control = "no control has told whether that gain is against forgetting"
+            control = "without a time-shuffled control, the gain is not shown to be against forgetting"
         else:
             control = (
                 f"with time shuffled it makes {self.noun} {self.amount(Interval(shuffled.value), self.old)}, so "

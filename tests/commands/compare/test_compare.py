@@ -5,6 +5,8 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -118,13 +120,13 @@ def test_tuning_never_reads_a_test_row(drifting, tmp_path):
     assert again.candidates == drifting.candidates and again.sentences == drifting.sentences
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_calibration_in_its_quick_form(tmp_path, seed):
-    keys = {"compare.runs": 7, "compare.candidates": []}
-    assert verdict_on(tmp_path, seed, False, **keys)["forgetting"] == "yes"
-    shuffled = verdict_on(tmp_path, seed, True, **keys)
-    assert shuffled["forgetting"] != "yes" and shuffled["recommended"] is None
-    assert not (tmp_path / f"shuffled-{seed}" / "recommended.yaml").exists()
+def test_calibration_in_its_quick_form(tmp_path):
+    keys, seeds = {"compare.runs": 10, "compare.max_seeds": 5, "compare.candidates": []}, (20, 21, 22)
+    shuffled = [verdict_on(tmp_path, seed, True, **keys)["forgetting"] for seed in seeds]
+    assert "yes" not in shuffled and shuffled.count("no") >= 2
+    assert not list(tmp_path.glob("*/recommended.yaml"))
+    keys["compare.runs"] = 6
+    assert [verdict_on(tmp_path, seed, False, **keys)["forgetting"] for seed in seeds] == ["yes"] * 3
 
 
 def test_a_model_that_learned_nothing_is_not_said_to_forget_nothing(tmp_path):
@@ -227,6 +229,12 @@ def test_a_mistake_exits_2(tmp_path, monkeypatch, capsys, words, message):
     Path("mine").mkdir()
     Path("mine/recommended.yaml").touch()
     assert main(["compare", *words.split()]) == 2 and message in capsys.readouterr().err
+
+
+def test_help_lists_the_keys_and_loads_nothing_heavy():
+    code = "import sys, cfl.cli; cfl.cli.main(['compare', '--help']); assert not {'torch', 'pandas'} & {*sys.modules}"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "--compare.max_stored_examples" in shown and "--submit" in shown
 
 
 @pytest.mark.slow

@@ -5,12 +5,14 @@ from collections import Counter
 import pytest
 
 from cfl.commands.compare import plan
+from cfl.commands.compare.budget import Budget
 from cfl.commands.compare.candidates import Candidate, choose
 from cfl.commands.compare.search import Search
-from cfl.commands.compare.settings import load_comparison
+from cfl.commands.compare.settings import CompareOptions, load_comparison
 from cfl.commands.compare.trials import Trials
 from cfl.errors import CflError
-from cfl.runs.comparison import Point, Trial
+from cfl.report.verdict.results import Results
+from cfl.runs.comparison import Comparison, Point, Trial
 
 STEPS = dict.fromkeys(range(-3, 4), 1.0)
 # Each candidate's best rate and strength, and its loss there.
@@ -84,6 +86,16 @@ def test_confirmation_keeps_to_its_budget_and_pairs_its_seeds(budget):
     assert (len(seeds[0]) == 10) == (budget == 200)
 
 
+def test_minutes_become_runs_by_the_pace_so_far(tmp_path):
+    """Five turns took 100 s. Of 600 s, 15 are for the page and 200 are spent, which leaves 19 turns."""
+    record = Comparison(seconds=200, batches=[(1, 30), (4, 70)])
+    budget = Budget(CompareOptions(minutes=10), Results(tmp_path, record), 0)
+    budget.jobs = 2
+    assert (budget.affordable(), str(budget)) == (38, "3.3 of 10 min")
+    budget.options.minutes = float(budget.flag_for(100).removeprefix("--compare.minutes "))
+    assert 100 <= budget.affordable() < 120
+
+
 def chosen(**keys):
     return choose(load_comparison([keys]))
 
@@ -117,7 +129,7 @@ def test_the_rate_that_is_tuned_follows_the_servers_optimiser(tmp_path):
         run = Trials(config, choose(config)[0], tmp_path).config(Trial("confirm", Point("none", 1), 2))
         assert (run.federated.client_lr, run.federated.server_optimizer.arguments["lr"]) == rates
         assert (run.replay.class_path, run.seed, run.warmup_seed) == ("NoReplay", 2, 0)
-        assert not run.attribution.enabled and not getattr(run, "baseline", False)
+        assert not run.attribution.enabled and not run.baseline
 
 
 @pytest.mark.parametrize(
