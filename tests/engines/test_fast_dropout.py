@@ -32,7 +32,8 @@ class Scripted(Text):
         return super().batch(rows, key)
 
     def dropout(self, x, p, training, inplace=False):
-        assert training
+        if not training:  # the task tries out its model once
+            return x
         if x.dim() == 3:
             factors = masks(self.key, self.rows, x.shape[1], self.site, p, x.shape[2])
             self.site += 1
