@@ -156,6 +156,9 @@ def _findings(study: Study, find: Callable[[Sequence[Run]], list[str]]) -> list[
 def _learning(study: Study) -> str:
     sentences = []
     for setting in study.by_interest()[:2]:
+        if setting.strategy == strategies.SCORED:  # it may lack checkpoint 0
+            sentences.append(f"With {setting.label}: {findings.learning(next(iter(setting.runs.values())))}")
+            continue
         before, after = (show(study.mean(setting, name), ".3f") for name in ("next_loss", "current_loss"))
         later = study.mean(setting, "backward_change")
         sentences.append(
