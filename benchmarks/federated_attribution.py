@@ -27,7 +27,7 @@ class GaussLegendre(cfl.Callback):
     def on_round_end(self, run, round):
         if round.window == 1:
             return
-        watched = next(c for c in run.state.callbacks if isinstance(c, FederatedAttribution))
+        watched = next(c for c in run.state._state.callbacks if isinstance(c, FederatedAttribution))
         delta = round.after - round.before
         for node, weight in zip(*np.polynomial.legendre.leggauss(4), strict=True):
             run.weights.load(round.before + (node + 1) / 2 * delta)

@@ -11,7 +11,8 @@ model:
   name: scratch:micro
   dropout: 0
 warmup:
-  epochs: 6
+  epochs: 4
+  batch_size: 128
   lr: 0.003
 federated:
   rounds_per_window: 5

@@ -13,6 +13,7 @@ model:
   dropout: null
 warmup:
   epochs: 1
+  batch_size: 64
   lr: null
 federated:
   rounds_per_window: 20

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from cfl.engines.jobs import DeviceJob, Round
 from cfl.runtime.stateful import Stateful
+
+
+class StateView:
+    """A run's progress and losses, without the parts that steer it."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("window", "rounds", "losses", "validation", "draws_by_number", "state_dict"):
+            raise AttributeError(f"A callback cannot reach run.state.{name}.")
+        return getattr(self._state, name)
 
 
 @dataclass
@@ -21,6 +34,8 @@ class LiveRun:
     state: Any
     ranks: Any
     folder: Any
+    serving: Callable[[], AbstractContextManager[None]]
+    """Gives the model the weights that are evaluated and saved, for a while."""
     summary: dict[str, Any] = field(default_factory=dict)
 
 

@@ -6,7 +6,7 @@ import copy
 import logging
 from functools import partial
 
-from cfl.callbacks.base import Callback, LiveRun
+from cfl.callbacks.base import Callback, LiveRun, StateView
 from cfl.callbacks.dispatch import notify
 from cfl.callbacks.keep_windows import KeepWindows
 from cfl.callbacks.progress import Progress
@@ -63,10 +63,17 @@ class Assembly:
             "Put the old ones back to continue that run, or start again in another --out_dir.",
         )
         engine, reason = build_engine(config, task, data, parts, ranks)
+        require(
+            ranks.broadcast(engine.name) == engine.name,
+            f"The ranks chose different engines ({reason}). Add --federated.engine reference.",
+        )
         log.info(f"Engine: {engine.name} ({reason}).")
         # A copy, since callbacks see the config.
         self.simulation = Simulation(copy.copy(config.federated), config.seed, engine, parts, ranks)
-        self.warmup, self.start = Warmup(task, data, config.warmup, config.warmup_seed, ranks), Start(engine)
+        self.warmup, self.start = (
+            Warmup(task, data, config.warmup, config.warmup_seed, ranks, config.federated),
+            Start(engine),
+        )
         self.simulation.state.callbacks = self.callbacks = self._callbacks()
         if ranks.is_rank_zero:
             facts = {"data": data.describe(), "engine": {"name": engine.name, "reason": reason}}
@@ -79,7 +86,16 @@ class Assembly:
         """Warm up or continue, train, and write the results."""
         config, ranks, folder, simulation = self.config, self.ranks, self.folder, self.simulation
         state, task, data = simulation.state, simulation.engine.task, simulation.engine.data
-        run = LiveRun(config, data, task.network(), simulation.weights, state, ranks, folder)
+        run = LiveRun(
+            config,
+            data,
+            task.network(),
+            simulation.weights,
+            StateView(state),
+            ranks,
+            folder,
+            simulation.serving,
+        )
         tell, error = partial(notify, self.callbacks, run), None
         saver = Saver(state, folder.path, ranks, stop, config.checkpoint.every_seconds)
         try:

@@ -32,7 +32,7 @@ class FitConfig:
         baseline: Also run this config without its defences, on the same cohorts, in baseline/.
         continue_from: A finished run, made with checkpoint.keep_windows, that this one extends by further windows.
         data: TextData, ImageData, or a class path.
-        model: MaskedLM, CNN, or the class path of a LightningModule.
+        model: MaskedLM, CausalLM, Classifier, CNN, or the class path of a LightningModule.
         replay: NoReplay, NaiveUniform, ApproximateUniform, FixedProportion, Unbounded, or a class path.
         regularizer: null, ModelRegularizer, or a class path.
         defences: A list of classes with their arguments. They combine with replay and regularizer.

@@ -30,14 +30,14 @@ log = logging.getLogger(__name__)
 def build_parts(config: FitConfig) -> Parts:
     settings, defences = config.federated, _defences(config)
     if config.privacy.clip_norm is not None:
-        _check_private(config, defences)
-        return Parts(PoissonSampler(), defences, PrivateMean(config.privacy), _server(settings))
-    return Parts(
-        _fresh(settings.sampler) or Sampler(),
-        defences,
-        _fresh(settings.aggregator) or (Aggregator() if settings.weighting == "examples" else UniformMean()),
-        _server(settings),
-    )
+        _check_private(config)
+        sampler, aggregator = PoissonSampler(), PrivateMean(config.privacy)
+    else:
+        mean = Aggregator() if settings.weighting == "examples" else UniformMean()
+        sampler, aggregator = _fresh(settings.sampler) or Sampler(), _fresh(settings.aggregator) or mean
+    if aggregator.adds_noise:
+        _check_under_noise(defences)
+    return Parts(sampler, defences, aggregator, _server(settings))
 
 
 def needs_reference(parts: Parts) -> str | None:
@@ -62,7 +62,7 @@ def _server(settings: FederatedConfig) -> ServerRule:
     return ScheduledOptimizer(optimizer.build, schedule.build)
 
 
-def _check_private(config: FitConfig, defences: list[Defence]) -> None:
+def _check_private(config: FitConfig) -> None:
     """Refuse what the guarantee would not cover."""
     for name, needed in (("sampler", "Poisson cohorts"), ("aggregator", "a noised sum with a fixed divisor")):
         require(
@@ -70,9 +70,11 @@ def _check_private(config: FitConfig, defences: list[Defence]) -> None:
             f"Privacy rests on {needed}, which --federated.{name} would replace. "
             "Set that to null, or turn privacy off.",
         )
-    if not config.privacy.adds_noise:
-        return
-    require_accountant()
+    if config.privacy.adds_noise:
+        require_accountant()
+
+
+def _check_under_noise(defences: list[Defence]) -> None:
     for defence in defences:
         name = type(defence).__name__
         require(

@@ -107,8 +107,7 @@ class Simulation:
             parts.server.step(self.weights, update)
         update = self.weights.zeros() if update is None else update
         done = Round(cohorts.window, index, jobs, before, self.weights.flat(), update, penalties, record)
-        if self._tell_defences("on_round_end", done):
-            done = replace(done, after=self.weights.flat())
+        done = self._tell_defences("on_round_end", done)
         # 5. Observe
         require(
             math.isfinite(done.after.sum()),
@@ -167,13 +166,14 @@ class Simulation:
             each.penalty for each in self.parts.defences if overrides(each, Defence, "penalty")
         ]
 
-    def _tell_defences(self, hook: str, argument: Any) -> bool:
-        """Return whether any has that hook."""
-        listeners = [each for each in self.parts.defences if overrides(each, Defence, hook)]
-        for defence in listeners:
+    def _tell_defences(self, hook: str, argument: Any) -> Any:
+        """A round is handed on, and returned, with the weights as each defence has left them."""
+        for defence in (each for each in self.parts.defences if overrides(each, Defence, hook)):
             with seeded(rng.key(self.seed, hook, len(self.state.rounds)), self.weights.device):
                 getattr(defence, hook)(argument)
-        return bool(listeners)
+            if isinstance(argument, Round):
+                argument = replace(argument, after=self.weights.flat())
+        return argument
 
     def _sum_over_cohort(
         self,

@@ -11,7 +11,7 @@ import torch
 
 from cfl import __version__
 from cfl.data.base import FederatedData
-from cfl.federated.settings import WarmupConfig
+from cfl.federated.settings import FederatedConfig, WarmupConfig
 from cfl.federated.warmup_training import Tensors, Training, WarmupCheckpoint
 from cfl.runs.checkpoint import checksum, load_state, save_state
 from cfl.runtime import files, rng
@@ -25,8 +25,16 @@ class Warmup:
     """Finds the warmed-up tensors in the run's folder or in the cache, or else has them trained."""
 
     def __init__(
-        self, task: Task, data: FederatedData, config: WarmupConfig, seed: int, ranks: Ranks
+        self,
+        task: Task,
+        data: FederatedData,
+        config: WarmupConfig,
+        seed: int,
+        ranks: Ranks,
+        federated: FederatedConfig,
     ) -> None:
+        self.engine = "reference" if federated.engine == "reference" else "auto"
+        self.budget_mb = federated.memory_budget_mb
         self.task, self.data, self.config, self.seed, self.ranks = task, data, config, seed, ranks
         self.rows = data.partition.warmup
         if config.max_examples is not None:
@@ -43,11 +51,13 @@ class Warmup:
             return
         task, ranks = self.task, self.ranks
         saved = checkpoint.load() if ranks.is_rank_zero else {}
-        train = partial(Training(task, self.data, self.rows, self.config, self.seed, ranks).run, checkpoint)
-        # The cache could not tell when a user's class has been edited.
-        stock = (
-            task if isinstance(task, Transformer) and type(task).__module__.startswith("cfl.tasks.") else None
+        training = Training(
+            task, self.data, self.rows, self.config, self.seed, ranks, self.engine, self.budget_mb
         )
+        train = partial(training.run, checkpoint)
+        # The cache could not tell when a user's class has been edited.
+        ours = all(type(each).__module__.startswith("cfl.") for each in (task, self.data))
+        stock = task if isinstance(task, Transformer) and ours else None
         if ranks.broadcast("done" in saved):
             warmed = saved.get("done")
         else:
@@ -65,7 +75,7 @@ class Warmup:
         """The first rank gets the tensors. One rank holds the entry's lock as it trains, so other runs wait for it."""
         ranks = self.ranks
         model = [task.kind, task.net.config.to_json_string(), task.options.lora_alpha, list(self.trained)]
-        start = [checksum(dict(task.named_parameters())), asdict(self.config), self.seed]
+        start = [checksum(dict(task.named_parameters())), asdict(self.config), self.seed, self.engine]
         identity = [__version__, self.data.warmup_fingerprint, *model, *start]
 
         def entry(make: Callable[[], Tensors]) -> Tensors:

@@ -64,6 +64,8 @@ class Training:
     config: WarmupConfig
     seed: int
     ranks: Ranks
+    engine: str
+    budget_mb: int | None
 
     def run(self, checkpoint: WarmupCheckpoint) -> Tensors:
         config, ranks, engine = self.config, self.ranks, self._engine()
@@ -131,7 +133,7 @@ class Training:
                 halving.widen(task.network().get_submodule(name.rpartition(".")[0]), dtype)
             parameter.requires_grad_(name in trained)
         return select_engine(
-            "auto", task, self.data, LocalTraining(0.0), eval_batch_size=256, memory_budget_mb=None
+            self.engine, task, self.data, LocalTraining(0.0), memory_budget_mb=self.budget_mb
         )[0]
 
     def _gradient(self, engine: Engine, rows: np.ndarray, key: int, shared: bool) -> Tensor:

@@ -193,3 +193,23 @@ def test_fit_saves_each_rounds_delta_and_gradients(tmp_path):
         [4, 4, 3, 2],
         [-2, 5, 4, 3],
     ]
+
+
+def test_a_defence_sees_the_last_ones_move_and_a_callback_the_served_model(tmp_path):
+    seen = []
+    doubles = part(
+        cfl.Defence, on_round_end=lambda self, round: self.federation.weights.load(2 * round.after)
+    )
+    looks = part(cfl.Callback, on_window_end=lambda self, run, window: seen.append(run.model.w.item()))
+    _, rounds = toy_fit(tmp_path, **TWO_DEVICES, defences=[doubles, doubles, ServesHalf], callbacks=[looks])
+    assert path(rounds) == [14] and seen == [7]
+
+
+def test_any_noised_aggregator_rules_out_a_statistic(tmp_path):
+    with pytest.raises(cfl.CflError, match="EWC has devices report a statistic"):
+        toy_fit(
+            tmp_path,
+            **TWO_WINDOWS,
+            defences=["EWC"],
+            federated={"aggregator": part(cfl.Aggregator, adds_noise=True)},
+        )

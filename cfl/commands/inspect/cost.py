@@ -101,11 +101,13 @@ def _seconds(config: FitConfig, engine: Engine, load: Load) -> dict[str, float]:
         passes *= 3 if config.attribution.by_device or config.attribution.save_steps else 1
         attribution = (partition.windows - 1) * settings.rounds_per_window * passes * rows * masks * each
         attribution += rounds * config.attribution.by_device
+    has_defence = config.replay.class_path != "NoReplay" or config.regularizer or config.defences
     return {
         "warm-up": math.ceil(warmed / batch) * (_each(warm_up, 16) + server) if warmed else 0.0,
         "rounds": rounds,
         "evaluation": evaluation,
         "attribution": attribution,
+        "baseline": (rounds + evaluation + attribution) * bool(config.baseline and has_defence),
     }
 
 

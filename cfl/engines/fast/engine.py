@@ -62,8 +62,8 @@ class FastEngine(Engine):
         self.planner = Planner(
             self.task, self.table, shape, self.parameters, budget // self.parameters[0].itemsize
         )
-        # Under a small budget, trimming as often would fault each device's memory in anew.
-        self.heap_allowance = max(budget, automatic)
+        # Any less, and a group that fills the budget would have its memory faulted in anew each time.
+        self.heap_allowance = 3 * max(budget, automatic) // 2
         if self.device.type == "cpu":
             # Twice the budget, since a block that finds no gap in the heap is faulted in anew at each step.
             heap.reserve(2 * budget + 2 * model_bytes)
