@@ -42,9 +42,10 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-def test_the_own_data_walkthrough():
+@pytest.mark.parametrize("to_the_verdict", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_own_data_walkthrough(to_the_verdict):
     save_files("own-data.md")
-    for program, *words in commands("own-data.md"):
+    for program, *words in commands("own-data.md")[: None if to_the_verdict else -1]:
         if program == "python":
             runpy.run_path(words[0])
         else:
@@ -55,6 +56,8 @@ def test_the_own_data_walkthrough():
     assert replay.fgt.final_loss[1] < none.fgt.final_loss[1]
     assert "007" in set(none.table("device_losses").device_id)
     assert Path("report/index.html").exists()
+    if to_the_verdict:
+        assert json.loads(Path("runs/verdict/verdict.json").read_text())["forgetting"] == "yes"
 
 
 def test_each_plugin_example_takes_effect():
