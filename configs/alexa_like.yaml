@@ -11,8 +11,7 @@ model:
   name: scratch:micro
   dropout: 0
 warmup:
-  epochs: 4
-  batch_size: 128
+  epochs: 6
   lr: 0.003
 federated:
   rounds_per_window: 5

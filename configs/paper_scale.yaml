@@ -13,7 +13,6 @@ model:
   dropout: null
 warmup:
   epochs: 1
-  batch_size: 64
   lr: null
 federated:
   rounds_per_window: 20

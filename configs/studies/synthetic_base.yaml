@@ -3,9 +3,6 @@ data:
   max_test_examples: 1000
 model:
   dropout: null
-warmup:
-  epochs: 6
-  batch_size: 64
 federated:
   max_examples_per_device: 64
   client_lr: 0.03

@@ -3,7 +3,6 @@ base:
   - ../alexa_like.yaml
   - {replay: NoReplay, attribution.enabled: false, data.validation_fraction: 0.03, data.max_test_examples: 20}
   - {model.dropout: null, federated.max_examples_per_device: 64, federated.server_optimizer.lr: 1}
-  - {warmup.epochs: 6, warmup.batch_size: 64}
 variants:
   - {federated.client_lr: [0.3, 1.0]}
   - federated.client_lr: 0.03

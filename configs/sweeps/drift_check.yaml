@@ -4,7 +4,6 @@ base:
   - ../alexa_like.yaml
   - {attribution.enabled: false}
   - {model.dropout: null, federated.max_examples_per_device: 64, federated.server_optimizer.lr: 1, federated.client_lr: 0.3}
-  - {warmup.epochs: 6, warmup.batch_size: 64}
 grid:
   seed, data.seed: [0, 1, 2]
 variants:
