@@ -124,6 +124,8 @@ class Wording:
             if gap.loses_next(of.tolerance)
             else "has no clear gain beyond the tolerance"
         )
+        if gap.qualifies(of.tolerance, 1):
+            why = "has no clear gain once the choice among finalists is allowed for"
         return f"{self._keep()}: the best defence, {name}, {why}, as it {effect}."
 
     def what_would_settle(self) -> str | None:
