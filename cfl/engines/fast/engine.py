@@ -15,6 +15,7 @@ from torch import Tensor
 from cfl.data.base import FederatedData, ranges
 from cfl.data.tokens import TokenBatches
 from cfl.engines.base import Engine, Evaluation, LocalTraining, Work
+from cfl.engines.fast.adapters import Adapted
 from cfl.engines.fast.batch import Batch
 from cfl.engines.fast.cohort import Cohort, Tally, by_parameter
 from cfl.engines.fast.groups import Planner
@@ -31,6 +32,7 @@ from cfl.tasks.text import TextTask
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
+SMALL = 2**20
 
 
 class FastEngine(Engine):
@@ -122,9 +124,13 @@ class FastEngine(Engine):
     ) -> tuple[Evaluation, Tensor]:
         gradient, parts = self.weights.zeros(), []
         totals, one = by_parameter(self.parameters, gradient), gradient.new_ones(1)
+        direct = totals if self._is_small else {}
         with self._plain_modes(), nullcontext() if training else evaluating(self.network.net):
             for places in self._trimming(self.planner.batches(rows, self.eval_batch_size)):
-                batch, layers = self._batch([rows[places]], key, training), Layers(totals)
+                batch, layers = (
+                    self._batch([rows[places]], key, training),
+                    Layers(totals.keys() - direct, direct=direct),
+                )
                 terms = self.network.differentiate(batch, layers, self.planner.chunk(1))
                 parts.append((places, batch.terms, terms, terms))
                 for parameter, part in layers.gradients().items():
@@ -174,6 +180,12 @@ class FastEngine(Engine):
         dtype, uses = self.training.autocast, self.planner.shape.uses
         chosen = {each for each, use in uses if dtype and use != "table" and each.requires_grad == trained}
         return {each: each.detach().to(dtype) for each in chosen}
+
+    @cached_property
+    def _is_small(self) -> bool:
+        """Whether a gradient's time goes into calls rather than products, and no matrix is frozen or adapted."""
+        is_adapted = any(isinstance(part, Adapted) for part in self.network.net.modules())
+        return not is_adapted and all(p.requires_grad and p.numel() < SMALL for p in self.task.parameters())
 
     @cached_property
     def _frozen_narrow(self) -> dict[Tensor, Tensor]:

@@ -40,6 +40,8 @@ class Layers:
         past: The steps that the devices have added to the server's value of a parameter.
         autocast: The dtype of the matrix products, if not the weights'.
         for_norms: Whether the gradients' norms will be taken.
+        direct: For a single device, the small parameters that torch's own operators serve at less cost.
+            Their gradients are added to these tensors.
     """
 
     trained: Collection[Tensor] = ()
@@ -48,11 +50,20 @@ class Layers:
     past: Mapping[Tensor, Sequence[Scaled]] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     for_norms: bool = False
+    direct: Mapping[Tensor, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.uses: dict[Tensor, list[Gradient]] = defaultdict(list)
         self.root = torch.zeros((), requires_grad=True)
         """Stands in for the trained parameters in autograd's graph."""
+
+    def backward(self, outputs: list[Tensor], grads: list[Tensor], leaves: list[Tensor]) -> Sequence[Tensor]:
+        """Record the parameters' gradients, and return those of `leaves`."""
+        found = torch.autograd.grad(outputs, [*leaves, *self.direct, self.root], grads, allow_unused=True)
+        for total, each in zip(self.direct.values(), found[len(leaves) :], strict=False):
+            if each is not None:
+                total += each
+        return found[: len(leaves)]
 
     def gradients(self) -> dict[Tensor, Gradient]:
         """Hand over what the backward pass recorded, the deepest parameter last."""
@@ -77,6 +88,8 @@ class Layers:
             self.uses[parameter] = [total]
 
     def value(self, parameter: Tensor) -> Tensor:
+        if parameter in self.direct:
+            return parameter
         return (
             self.copies[parameter]
             if parameter in self.copies

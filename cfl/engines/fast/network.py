@@ -120,7 +120,7 @@ class Network:
     def _run(self, batch: Batch, layers: Layers, chunk: int, loss: Loss) -> Tensor:
         """Several devices may share a chunk only if it is the whole batch, or if the head is frozen."""
         operators, losses = Operators(layers, batch, self.last_attention), []
-        with torch.set_grad_enabled(bool(layers.trained)):
+        with torch.set_grad_enabled(bool(layers.trained or layers.direct)):
             kind, hidden = self._run_body(batch, operators)
             grads = {name: torch.zeros_like(each) for name, each in hidden.items() if each.requires_grad}
             site, parts = operators.site, list(_chunks(len(batch.labels), chunk))
@@ -134,17 +134,14 @@ class Network:
                     terms, g = loss(logits.data, part)  # in place, unseen by autograd, which would copy
                 losses.append(terms)
                 if g is not None and logits.requires_grad:
-                    wanted = [layers.root, *(leaves[name] for name in grads)]
-                    found = torch.autograd.grad(logits, wanted, g.to(logits.dtype), materialize_grads=True)
-                    for total, each in zip(grads.values(), found[1:], strict=True):
-                        total[part] = each
+                    found = layers.backward([logits], [g.to(logits.dtype)], [leaves[name] for name in grads])
+                    for total, each in zip(grads.values(), found, strict=True):
+                        total[part] = 0 if each is None else each
                     if len(parts) > 1:
                         layers.write_out()
                 del logits, g
             if grads:
-                torch.autograd.grad(
-                    [hidden[name] for name in grads], layers.root, list(grads.values()), allow_unused=True
-                )
+                layers.backward([hidden[name] for name in grads], list(grads.values()), [])
         return torch.cat(losses)
 
     def _run_body(self, batch: Batch, operators: Operators) -> tuple[type, dict[str, Tensor]]:

@@ -96,6 +96,8 @@ class Operators(TorchFunctionMode):
         self.met += [
             (each, "scored" if self.narrowed else "tokens") for each in (weight, *(adapter or ())[:2])
         ]
+        if weight in self.layers.direct:
+            return F.linear(x, weight if transposed else weight.T, bias)
         result = self.layers.linear(x.reshape(len(x), -1), weight, bias, at.segments, transposed, adapter)
         return result.view(*x.shape[:-1], -1)
 
@@ -113,7 +115,7 @@ class Operators(TorchFunctionMode):
             raise Unsupported("an embedding has max_norm or scale_grad_by_freq")
         if weight not in self.layers.trained:
             table = self.layers.value(weight)  # a teacher's, but not a narrow copy made for the products
-            return F.embedding(input, table if table.dtype == weight.dtype else weight)
+            return F.embedding(input, table if table.dtype == weight.dtype else weight, padding_idx)
         self.met.append((weight, "table"))
         rows = self.layers.look_up(
             weight, self.batch.on_host(input), self._positions(input).segments, padding_idx
