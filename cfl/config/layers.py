@@ -116,3 +116,8 @@ def read_flags(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
                 {key: parse_yaml(value, word) if value.startswith("{") and ":" in value else value}
             )
     return files, flags
+
+
+def take_flags(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Remove the flags that start with `prefix`, and return them without it."""
+    return {key.removeprefix(prefix): flags.pop(key) for key in list(flags) if key.startswith(prefix)}

@@ -118,7 +118,7 @@ class FederatedConfig:
         server_rule: The class path of a cfl.ServerRule, in place of server_optimizer.
         engine: auto picks fast wherever it applies, and reference elsewhere.
         schedule: static is the baseline in which each device holds all of its windows at once.
-        memory_budget_mb: What the fast engine may use to train devices together; null finds a budget.
+        memory_budget_mb: What an engine may use for devices or rows that it takes together; null finds a budget.
         eval_batch_size: Examples in each evaluation batch. Losses do not depend on it.
     """
 

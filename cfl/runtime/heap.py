@@ -1,4 +1,7 @@
-"""Has glibc's allocator reuse a step's memory, but not hoard it. Under another allocator this does nothing."""
+"""Has glibc's allocator reuse a step's memory, but not hoard it. Under another allocator this does nothing.
+
+No library does this, and a round of a small model takes about 6 % longer without it.
+"""
 
 from __future__ import annotations
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jsonargparse import SUPPRESS, ArgumentParser
 
 from cfl import config
 from cfl.commands.compare.settings import CompareOptions, load_comparison
 from cfl.commands.sweep.slurm import Submission
-from cfl.config.layers import read_flags
+from cfl.config.layers import read_flags, take_flags
 from cfl.config.resolve import add_keys
 from cfl.errors import require
 from cfl.runs.comparison import CONFIG, Comparison
@@ -46,7 +45,7 @@ def main(argv: list[str]) -> int:
     files, flags = read_flags(argv)
     wants_help, follows = flags.pop("help", False), flags.pop(FOLLOWS, False)
     own = {each.name: flags.pop(each.name) for each in dataclasses.fields(Launch) if each.name in flags}
-    array, report = _take(flags, "sbatch."), _take(flags, "sbatch_report.")
+    array, report = take_flags(flags, "sbatch."), take_flags(flags, "sbatch_report.")
     if wants_help:
         _parser().print_help()
         return 0
@@ -68,10 +67,6 @@ def main(argv: list[str]) -> int:
     if verdict := submit_next(resolved, how, bool(follows)) if how else compare(resolved, launch.jobs):
         print(f"\n{verdict}")
     return 0
-
-
-def _take(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): flags.pop(key) for key in list(flags) if key.startswith(prefix)}
 
 
 def _parser() -> ArgumentParser:

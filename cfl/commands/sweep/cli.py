@@ -14,7 +14,7 @@ from cfl.commands.sweep.grid import read_grid
 from cfl.commands.sweep.local import run_here
 from cfl.commands.sweep.saving import arrange, save
 from cfl.commands.sweep.slurm import Submission, submit
-from cfl.config.layers import read_flags
+from cfl.config.layers import read_flags, take_flags
 from cfl.errors import CflError, require
 from cfl.runs.sweep import Sweep, read_sweep
 
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
         field.name: flags.pop(field.name) for field in dataclasses.fields(SweepOptions) if field.name in flags
     }
     options = config.load(SweepOptions, overrides=own)
-    array, report = _take(flags, "sbatch."), _take(flags, "sbatch_report.")
+    array, report = take_flags(flags, "sbatch."), take_flags(flags, "sbatch_report.")
     require(options.submit or not (array or report), "Options for sbatch need --submit.")
     submission = Submission(array, report, options.jobs, options.dry_run) if options.submit else None
 
@@ -105,10 +105,6 @@ def _open(files: list[str], flags: dict[str, Any], options: SweepOptions) -> tup
     if options.print_config:
         return sweep, {run.name: config.to_yaml(run.config) for run in planned}
     return sweep if options.list else save(path, grid, planned), {}
-
-
-def _take(flags: dict[str, Any], prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): flags.pop(key) for key in list(flags) if key.startswith(prefix)}
 
 
 def _parser() -> ArgumentParser:

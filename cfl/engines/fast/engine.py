@@ -147,7 +147,7 @@ class FastEngine(Engine):
         owners = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
         views = [by_parameter(self.parameters, direction) for direction in directions]
         with self._plain_modes(), evaluating(self.network.net):
-            for places in self._trimming(self.planner.batches(rows, len(rows), by_length=False)):
+            for places in self._trimming(self.planner.batches(rows, len(rows), for_shares=True)):
                 present, firsts = np.unique(owners[places], return_index=True)
                 batch, layers = (
                     self._batch(np.split(rows[places], firsts[1:]), key),

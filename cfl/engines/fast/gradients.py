@@ -13,6 +13,7 @@ from torch import Tensor
 from cfl.data.base import ranges
 from cfl.engines.fast import products
 from cfl.engines.fast.segments import Segments, bag_sums, send, starts_of, wide
+from cfl.runtime import hardware
 
 
 class Gradient(ABC):
@@ -235,10 +236,12 @@ def total_of(terms: Sequence[Scaled]) -> Gradient:
             part.add_to_each(matrix.values[: len(rates)], rates)
     elif factored:
         owners = np.concatenate([part.segments.owners for part, _ in factored])
-        order = send(np.argsort(owners, kind="stable"), terms[0][1].device)
-        g, x = (
-            torch.cat(side)[order] for side in zip(*(part._scaled(r) for part, r in factored), strict=True)
-        )
+        places = np.argsort(np.argsort(owners, kind="stable"))
+        first, ends = factored[0][0], np.cumsum([part.segments.rows for part, _ in factored])
+        g, x = (hardware.aligned_rows(side, len(owners), side.shape[1]) for side in (first.g, first.x))
+        for (part, rates), at in zip(factored, np.split(places, ends[:-1]), strict=True):
+            for side, rows in zip((g, x), part._scaled(rates), strict=True):
+                side.index_copy_(0, send(at, side.device), rows)
         matrix = Factored(g, x, Segments(np.bincount(owners), g.device))
     if not looked_up:
         assert matrix is not None

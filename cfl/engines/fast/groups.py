@@ -152,11 +152,14 @@ class Planner:
         launches = LAYER_LAUNCHES * self.shape.attentions * hardware.launch_flops(self.device)
         return Work(costs.tolist(), launches + READING_COST * sum(a.size + b.size for a, b, _ in kinds))
 
-    def batches(self, rows: np.ndarray, most: int, by_length: bool = True) -> Iterator[np.ndarray]:
-        """Places in `rows` by batch: with examples of similar length together, or else in order."""
+    def batches(self, rows: np.ndarray, most: int, for_shares: bool = False) -> Iterator[np.ndarray]:
+        """Places in `rows` by batch: with examples of similar length together.
+
+        Shares need the rows in order, and twice the memory for their products with the directions.
+        """
         lengths = self.table.lengths(rows)
-        order = np.argsort(-lengths, kind="stable") if by_length else np.arange(len(rows))
-        return (order[part] for part in self._cut(self._row_costs(lengths[order]), most))
+        order = np.arange(len(rows)) if for_shares else np.argsort(-lengths, kind="stable")
+        return (order[part] for part in self._cut(self._row_costs(lengths[order]) * (1 + for_shares), most))
 
     def _cut(self, costs: Sequence[int] | np.ndarray, most: int) -> Iterator[slice]:
         ends, start = np.cumsum(costs), 0
