@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 def build_parts(config: FitConfig) -> Parts:
     settings, defences = config.federated, _defences(config)
+    sampler: Sampler
+    aggregator: Aggregator
     if config.privacy.clip_norm is not None:
         _check_private(config)
         sampler, aggregator = PoissonSampler(), PrivateMean(config.privacy)

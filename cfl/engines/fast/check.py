@@ -70,7 +70,7 @@ def _compared(build: Callable[[int], FastEngine], reference: ReferenceEngine) ->
     with seeded(0, device):
         direction = reference.gradient(groups[0])[1] + reference.gradient(groups[1])[1]
         expected = reference.shares(groups, [direction])
-    tolerance = TOLERANCE[reference.task.net.get_input_embeddings().weight.itemsize]
+    tolerance = TOLERANCE[plain.task.net.get_input_embeddings().weight.itemsize]
     reason = ""
     for last_attention in (plain.planner.shape.attentions, 0):
         try:
