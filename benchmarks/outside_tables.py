@@ -33,18 +33,23 @@ BATCH = 128
 PUBLISHED = {
     ("permuted", "none"): 40.70,
     ("permuted", "EWC"): 75.79,
+    ("permuted", "weighted EWC"): 75.79,
     ("permuted", "SI"): 65.86,
+    ("permuted", "paper's SI"): 65.86,
     ("permuted", "replay"): 80.60,
     ("split", "none"): 55.16,
     ("split", "EWC"): 57.33,
     ("split", "SI"): 64.76,
+    ("split", "paper's SI"): 64.76,
     ("split", "Distillation"): 71.02,
 }
 FIRST_STRENGTH = {
     ("permuted", "EWC"): 9,
+    ("permuted", "weighted EWC"): 27,
     ("permuted", "SI"): 1,
     ("split", "EWC"): 729,
     ("split", "SI"): 243,
+    ("split", "paper's SI"): 3000,
     ("split", "Distillation"): 3,
 }
 # Both tables' SI has a damping far above any squared move, and their EWC squares each example's gradient.
@@ -125,6 +130,40 @@ class Score(cfl.Callback):
         self.found = {"validation": accuracy(TRAIN, VALIDATION), "test": accuracy(VALIDATION, ALL)}
 
 
+class WeightedEWC(cfl.EWC):
+    """Each example's squared gradient is weighted by its label's probability, as in the first table's code."""
+
+    def _client_fisher(self, job):
+        rows, total = np.concatenate([step.rows for step in job.steps]), self.federation.weights.zeros()
+        for row in rows[:, None]:
+            found, gradient = self.federation.engine.gradient(row)
+            total.addcmul_(gradient, gradient, value=np.exp(-found.sums[0]) / len(rows))
+        return total
+
+
+class PaperSI(cfl.Defence):
+    """Zenke et al.'s rule to the letter, for rounds of one batch: unscaled importances, and a term in the loss."""
+
+    def __init__(self, strength: float, damping: float, client_lr: float):
+        self.strength, self.damping, self.client_lr = strength, damping, client_lr
+
+    def on_window_start(self, window):
+        now = self.federation.weights.flat()
+        if window == 1:
+            self.importance = torch.zeros_like(now)
+        else:
+            self.importance += self.path / ((now - self.anchor).square() + self.damping)
+        self.anchor, self.path = now, torch.zeros_like(now)
+
+    def penalty(self, model, parameters, batch):
+        flat = nn.utils.parameters_to_vector(parameters.values())
+        return self.strength * (self.importance * (flat - self.anchor).square()).sum()
+
+    def on_round_end(self, round):
+        pull = 2 * self.strength * self.importance * (round.before - self.anchor)
+        self.path += (round.update / self.client_lr + pull) * (round.after - round.before)
+
+
 def keys_of(table, method, strength):
     """SI, replay and the server's Adam act once a round, so for them a round is one batch, drawn afresh."""
     federated = {"client_batch_size": BATCH, "client_clip_norm": None, "rounds_per_window": 1}
@@ -134,8 +173,8 @@ def keys_of(table, method, strength):
         federated |= {"client_lr": 0.01, "server_optimizer": adam}
         federated |= {"max_examples_per_device": BATCH, "rounds_per_window": 4 * TRAIN // 5 // BATCH}
     else:
-        federated["client_lr"] = 0.1 if method in ("EWC", "SI") else 0.2
-        if method in ("SI", "replay"):
+        federated["client_lr"] = 0.1 if method in ("EWC", "weighted EWC", "SI", "paper's SI") else 0.2
+        if method in ("SI", "paper's SI", "replay"):
             federated |= {"max_examples_per_device": BATCH, "rounds_per_window": TRAIN // BATCH}
     if method == "replay":  # as there, each step has a batch of new examples and a batch of old ones
         federated |= {
@@ -144,6 +183,11 @@ def keys_of(table, method, strength):
             "client_batch_size": 2 * BATCH,
         }
         keys["replay"] = {"class_path": "ApproximateUniform", "size": 500}
+    elif method == "paper's SI":  # on permuted MNIST with the table's own settings, and so untuned
+        settings = {"strength": strength or 0.5, "damping": 1.0 if table == "permuted" else 0.1}
+        keys["defences"] = [{"class_path": PaperSI, "client_lr": federated["client_lr"], **settings}]
+    elif method == "weighted EWC":
+        keys["defences"] = [{"class_path": WeightedEWC, "strength": strength, **ARGUMENTS["EWC"]}]
     elif method != "none":
         keys["defences"] = [{"class_path": method, "strength": strength, **ARGUMENTS[method]}]
     return keys
