@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
@@ -75,7 +75,7 @@ class Warmup:
         """The first rank gets the tensors. One rank holds the entry's lock as it trains, so other runs wait for it."""
         ranks = self.ranks
         model = [task.kind, task.net.config.to_json_string(), task.options.lora_alpha, list(self.trained)]
-        start = [checksum(dict(task.named_parameters())), asdict(self.config), self.seed, self.engine]
+        start = [checksum(dict(task.named_parameters())), asdict(replace(self.config, seed=self.seed)), self.engine]
         identity = [__version__, self.data.warmup_fingerprint, *model, *start]
 
         def entry(make: Callable[[], Tensors]) -> Tensors:

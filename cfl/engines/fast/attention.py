@@ -18,6 +18,7 @@ from cfl.runtime import hardware
 # What one more bucket costs in launches, and one more padded token in copies of its hidden state.
 BUCKET_LAUNCHES = 60
 PADDING_COPIES = 25
+VECTOR = 16
 
 
 def length_buckets(lengths: np.ndarray, width: int, device: torch.device) -> list[np.ndarray]:
@@ -105,7 +106,7 @@ def attend(
     for q, k, v, bias, source in zip(*buckets, strict=True):
         scores = torch.bmm(q, k.mT)
         scores = torch.add(bias, (scores * (scale / cap)).tanh() if cap else scores, alpha=cap or scale)
-        weights = scores.softmax(-1)
+        weights = _softmax(scores)
         if rate:
             assert at.seeds is not None
             seeds, sites = at.seeds.index_select(1, source.view(-1) // heads), site + source.view(-1) % heads
@@ -114,6 +115,13 @@ def attend(
             )
         outputs.append(torch.bmm(weights.to(v.dtype), v))
     return queries.unpad(outputs)
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """On a CPU, rows shorter than a vector register are several times slower than rows that fill one."""
+    if not scores.is_cpu or (keys := scores.shape[-1]) >= VECTOR:
+        return scores.softmax(-1)
+    return torch.nn.functional.pad(scores, (0, VECTOR - keys), value=-math.inf).softmax(-1)[..., :keys]
 
 
 def _layout(

@@ -106,7 +106,7 @@ class Segments:
         for result, rows, a, b, rate in zip(
             self._split(target), self._split(x), lefts, rights, rates, strict=True
         ):
-            products.add_product(result, torch.mm(rows, a).mul_(rate), b)
+            products.add_product(result, products.product(rows, a).mul_(rate), b)
 
     def add_outer(self, target: Tensor, g: Tensor, x: Tensor, beta: int = 1) -> Tensor:
         """target[d] = beta · target[d] + G_dᵀ X_d, in place."""
