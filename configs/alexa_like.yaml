@@ -28,3 +28,4 @@ replay:
 attribution:
   enabled: true
   probe_size: 128
+  worst_windows: 1

@@ -10,6 +10,7 @@ from cfl.errors import at_least
 LEAST_PROBE = 256
 AFFORDABLE = 2 * 10**9
 """A default probe's examples times the model's parameters."""
+PATH_BYTES = 2 * 10**9
 
 
 @dataclass
@@ -22,6 +23,9 @@ class AttributionConfig:
         rule: How each round's path is integrated.
         probe_size: Test examples of each window whose loss is tracked. Null takes all that are affordable:
             2e9 / the model's parameters, and at least 256.
+        worst_windows: Follow only this many windows, those that lost most, once training has ended. They share
+            the rows of all probes, which sharpens their layers. Null follows every window, as does a run with
+            by_device or save_steps, or whose path would take more than 2 GB of disk.
         tolerance: The adaptive rule refines a round whose relative residual is above this. By layer, the residual
             must also be above 100 × this many standard errors of the round's change.
         save_steps: Keep each round's delta and path-averaged gradients in steps/: 4 × (1 + windows) bytes for
@@ -38,15 +42,21 @@ class AttributionConfig:
     save_steps: bool = False
     words: bool = True
     word_min_devices: int = 5
+    worst_windows: int | None = None
 
     @property
     def active(self) -> bool:
         return self.enabled or self.by_device or self.save_steps
+
+    def keeps_path(self, path_bytes: int) -> bool:
+        """Whether the windows to follow are chosen after training. A path is the trained weights at each round."""
+        follows_all = self.by_device or self.save_steps or self.worst_windows is None
+        return self.enabled and not follows_all and path_bytes <= PATH_BYTES
 
     def probe_rows(self, parameters: int, masks: int = 1) -> int:
         """The most test examples of one window that are followed."""
         return self.probe_size or max(LEAST_PROBE, AFFORDABLE // (parameters * masks))
 
     def __post_init__(self) -> None:
-        at_least(1, "attribution", self, "probe_size", "word_min_devices")
+        at_least(1, "attribution", self, "probe_size", "worst_windows", "word_min_devices")
         at_least(0, "attribution", self, "tolerance")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,7 +23,12 @@ class WindowProbes:
     """Reading moves the model's weights, and the caller puts them back. Every rank must read together."""
 
     def __init__(
-        self, engine: Engine, ranks: Ranks, test: HeldOut, size: int, keys: Sequence[int | None]
+        self,
+        engine: Engine,
+        ranks: Ranks,
+        test: HeldOut,
+        sizes: Mapping[int, int],
+        keys: Sequence[int | None],
     ) -> None:
         self.engine, self.ranks, self.keys = engine, ranks, keys
         self.positions: dict[int, np.ndarray] = {}
@@ -32,7 +37,7 @@ class WindowProbes:
         self.counts: dict[int, np.ndarray] = {}
         """The number of loss terms in each fold."""
         rows = engine.data.partition.test.rows
-        for window in np.unique(test.windows).tolist():
+        for window, size in sizes.items():
             order = rng.generator("probe", window).permutation(np.flatnonzero(test.windows == window))
             positions = self.positions[window] = np.sort(order[:size])
             fold = np.unique(test.clusters[positions], return_inverse=True)[1] % FOLDS

@@ -7,7 +7,7 @@ The server's rounds are a path of weights, one step a round, so the integral of 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -50,17 +50,9 @@ class FederatedAttribution(Callback):
         """Where gradients are needed: each probe's at the end of the path so far."""
 
     def on_fit_start(self, run: LiveRun) -> None:
-        config, engine, saved = self.config, self.simulation.engine, self._saved
-        keys, parameters = mask_keys(engine), sum(each.numel() for each in engine.task.parameters())
-        size = config.probe_rows(parameters, len(keys))
-        self.probes = WindowProbes(engine, run.ranks, run.state.losses.held_out(), size, keys)
-        numbers, self.groups = pd.factorize(np.array([group_of(name) for name in run.weights.tensors]))
-        # Devices' shares and saved steps come with no error, and a run of format 1 keeps the rule it began with.
-        strict = config.by_device or config.save_steps or run.state.draws_by_number
-        noise = 0.0 if strict else NOISE_TOLERANCES * config.tolerance
-        self.integral = SlopeIntegral(
-            self.probes.read, self.probes.counts, numbers, config.rule, config.tolerance, noise
-        )
+        windows = np.unique(run.state.losses.held_out().windows).tolist()
+        self._prepare(run, dict.fromkeys(windows, self._size()))
+        saved = self._saved
         unfinished = saved.get("integrals", {}) if run.state.window > 1 else {}  # format 1 kept them apart
         shares = saved.get("shares", {}) | {(p, run.state.window): s["shares"] for p, s in unfinished.items()}
         self.integral.shares = {key: Shares(**each) for key, each in shares.items()}
@@ -68,6 +60,22 @@ class FederatedAttribution(Callback):
         self._at = self.simulation.served(run.weights.flat())
         if self.devices:
             self.devices.widen(len(self.probes.counts))
+
+    def _size(self) -> int:
+        engine = self.simulation.engine
+        return self.config.probe_rows(sum(map(torch.numel, engine.task.parameters())), len(mask_keys(engine)))
+
+    def _prepare(self, run: LiveRun, sizes: Mapping[int, int]) -> None:
+        """Draw a probe of each of these windows, with at most so many rows."""
+        config, engine = self.config, self.simulation.engine
+        self.probes = WindowProbes(engine, run.ranks, run.state.losses.held_out(), sizes, mask_keys(engine))
+        numbers, self.groups = pd.factorize(np.array([group_of(name) for name in run.weights.tensors]))
+        # Devices' shares and saved steps come with no error, and a run of format 1 keeps the rule it began with.
+        strict = config.by_device or config.save_steps or run.state.draws_by_number
+        noise = 0.0 if strict else NOISE_TOLERANCES * config.tolerance
+        self.integral = SlopeIntegral(
+            self.probes.read, self.probes.counts, numbers, config.rule, config.tolerance, noise
+        )
 
     def on_window_start(self, run: LiveRun, window: int) -> None:
         self._follow(run)

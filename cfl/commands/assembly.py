@@ -135,8 +135,12 @@ class Assembly:
         callbacks: list[Callback] = [Progress()] if self.ranks.is_rank_zero else []
         if config.attribution.active:
             from cfl.callbacks.attribution import FederatedAttribution
+            from cfl.callbacks.worst_windows import WorstWindows
 
-            callbacks.append(FederatedAttribution(config.attribution, self.simulation))
+            run, rounds = self.simulation, config.federated.rounds_per_window
+            path_bytes = 4 * sum(run.weights.sizes) * rounds * run.partition.windows
+            watcher = WorstWindows if config.attribution.keeps_path(path_bytes) else FederatedAttribution
+            callbacks.append(watcher(config.attribution, run))
         if config.attribution.words and self.ranks.is_rank_zero:
             from cfl.callbacks.words import ForgottenWords
 

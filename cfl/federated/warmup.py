@@ -75,7 +75,11 @@ class Warmup:
         """The first rank gets the tensors. One rank holds the entry's lock as it trains, so other runs wait for it."""
         ranks = self.ranks
         model = [task.kind, task.net.config.to_json_string(), task.options.lora_alpha, list(self.trained)]
-        start = [checksum(dict(task.named_parameters())), asdict(replace(self.config, seed=self.seed)), self.engine]
+        start = [
+            checksum(dict(task.named_parameters())),
+            asdict(replace(self.config, seed=self.seed)),
+            self.engine,
+        ]
         identity = [__version__, self.data.warmup_fingerprint, *model, *start]
 
         def entry(make: Callable[[], Tensors]) -> Tensors:

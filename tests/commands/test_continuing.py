@@ -279,3 +279,12 @@ def test_on_two_ranks_and_the_synthetic_stream(tmp_path):
     assert result.returncode == 0, result.stderr
     whole = cfl.fit([RUN, keys], out_dir=tmp_path / "whole")
     np.testing.assert_allclose(cfl.load_run(tmp_path / "on").loss_matrix, whole.loss_matrix, atol=1e-5)
+
+
+def test_the_worst_window_is_followed_from_the_join(tmp_path):
+    keys = {"attribution.enabled": True, "attribution.worst_windows": 1}
+    run = fit(tmp_path / "later", 3, keys, continue_from=fit(tmp_path / "earlier", 2, keys).path)
+    assert set(run.table("attribution").trained_on) == {3}
+    table = run.table("attribution_fgt")
+    assert set(table.first_checkpoint) == {2}
+    assert table.contribution.sum() == pytest.approx(table.full_fgt[0] - table.residual[0], abs=1e-6)

@@ -189,12 +189,20 @@ def test_onednn_computes_the_same(family):
     fast, reference = engines(task(family, dtype=torch.float32), Text(), CLIPPED)
     forced = {
         "ONEDNN_FLOPS": 0,
-        "has_quicker_onednn": lambda: True,
+        "has_slow_mkl": lambda: True,
         "onednn": mock.Mock(wraps=products.onednn),
     }
     with forced_paths(0.0), mock.patch.multiple(products, **forced):
         assert_same_update(fast.train(cohort()), reference.train(cohort()), 1e-4)
     assert forced["onednn"].called
+
+
+@pytest.mark.parametrize(("family", "lora"), [("bert", False), ("llama", True)])
+def test_openblas_computes_the_same(family, lora):
+    fast, reference = engines(task(family, lora=lora, dtype=torch.float32), Text(), CLIPPED)
+    with forced_paths(0.0), mock.patch.object(products, "takes_openblas", return_value=True) as asked:
+        assert_same_update(fast.train(cohort()), reference.train(cohort()), 1e-4)
+    assert asked.called
 
 
 @pytest.mark.parametrize(("family", "lora"), [("bert", False), ("gpt2", False), ("llama", True)])
@@ -212,7 +220,7 @@ def test_under_bf16_nearly_all_flops_of_the_products_are_narrow(family, lora):
         family, lora=lora, dtype=torch.float32, hidden_size=128, intermediate_size=512, vocab_size=1000
     )
     fast = engines(module, Text(), replace(CLIPPED, autocast=torch.bfloat16))[0]
-    with forced_paths(0.0), Flops():
+    with forced_paths(0.0), mock.patch.object(products, "has_slow_mkl", lambda: False), Flops():
         assert fast.train(cohort()).delta.dtype == torch.float32
     assert flops[torch.bfloat16] > 0.95 * flops.total()
 

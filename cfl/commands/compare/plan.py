@@ -9,7 +9,7 @@ from cfl.commands.compare.settings import LEAST_SEEDS
 from cfl.runs.comparison import STATIC, Point, Trial
 
 CONTROL_SEEDS = (1, 2)
-LAYERS_COST = 3
+LAYERS_COST = 2
 """A run with attribution counts as this many."""
 WHOLE_SEARCH = 45
 """About how many runs it takes to tune the default candidates to the end."""

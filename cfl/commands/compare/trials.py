@@ -110,6 +110,7 @@ class Trials:
             by_device=False,
             save_steps=False,
             probe_size=watching.probe_size or PROBE_SIZE,
+            worst_windows=watching.worst_windows or 1,
             words=watching.words and trial.stage in ("confirm", "layers"),
         )
         mode = "disabled" if wandb.mode == "auto" else wandb.mode
