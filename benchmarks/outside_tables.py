@@ -33,7 +33,6 @@ BATCH = 128
 PUBLISHED = {
     ("permuted", "none"): 40.70,
     ("permuted", "EWC"): 75.79,
-    ("permuted", "weighted EWC"): 75.79,
     ("permuted", "SI"): 65.86,
     ("permuted", "paper's SI"): 65.86,
     ("permuted", "replay"): 80.60,
@@ -44,8 +43,7 @@ PUBLISHED = {
     ("split", "Distillation"): 71.02,
 }
 FIRST_STRENGTH = {
-    ("permuted", "EWC"): 9,
-    ("permuted", "weighted EWC"): 27,
+    ("permuted", "EWC"): 3,
     ("permuted", "SI"): 1,
     ("split", "EWC"): 729,
     ("split", "SI"): 243,
@@ -130,17 +128,6 @@ class Score(cfl.Callback):
         self.found = {"validation": accuracy(TRAIN, VALIDATION), "test": accuracy(VALIDATION, ALL)}
 
 
-class WeightedEWC(cfl.EWC):
-    """Each example's squared gradient is weighted by its label's probability, as in the first table's code."""
-
-    def _client_fisher(self, job):
-        rows, total = np.concatenate([step.rows for step in job.steps]), self.federation.weights.zeros()
-        for row in rows[:, None]:
-            found, gradient = self.federation.engine.gradient(row)
-            total.addcmul_(gradient, gradient, value=np.exp(-found.sums[0]) / len(rows))
-        return total
-
-
 class PaperSI(cfl.Defence):
     """Zenke et al.'s rule to the letter, for rounds of one batch: unscaled importances, and a term in the loss."""
 
@@ -173,7 +160,9 @@ def keys_of(table, method, strength):
         federated |= {"client_lr": 0.01, "server_optimizer": adam}
         federated |= {"max_examples_per_device": BATCH, "rounds_per_window": 4 * TRAIN // 5 // BATCH}
     else:
-        federated["client_lr"] = 0.1 if method in ("EWC", "weighted EWC", "SI", "paper's SI") else 0.2
+        federated["client_lr"] = 0.1 if method in ("EWC", "SI", "paper's SI") else 0.2
+        # Whole batches only. A last one of 16 images would cost EWC 10 points: see plain_ewc.py.
+        federated["max_examples_per_device"] = TRAIN // BATCH * BATCH
         if method in ("SI", "paper's SI", "replay"):
             federated |= {"max_examples_per_device": BATCH, "rounds_per_window": TRAIN // BATCH}
     if method == "replay":  # as there, each step has a batch of new examples and a batch of old ones
@@ -186,8 +175,6 @@ def keys_of(table, method, strength):
     elif method == "paper's SI":  # on permuted MNIST with the table's own settings, and so untuned
         settings = {"strength": strength or 0.5, "damping": 1.0 if table == "permuted" else 0.1}
         keys["defences"] = [{"class_path": PaperSI, "client_lr": federated["client_lr"], **settings}]
-    elif method == "weighted EWC":
-        keys["defences"] = [{"class_path": WeightedEWC, "strength": strength, **ARGUMENTS["EWC"]}]
     elif method != "none":
         keys["defences"] = [{"class_path": method, "strength": strength, **ARGUMENTS[method]}]
     return keys
