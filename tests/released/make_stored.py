@@ -3,7 +3,7 @@
 With this folder copied into a checkout of the release: `python -m tests.released.make_stored`.
 
 The CNN's weights take 0.45 MB and its checkpoint at least three times that. So the `localize` run is stored
-without `model/` and `attribution_elements.safetensors`, and no stopped one is stored.
+without `model/` and `attribution_elements.safetensors`, and narrow_localize.py writes a stopped one.
 """
 
 import os

@@ -10,7 +10,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 import cfl
 from cfl.cli import main
-from tests.released import commands
+from tests.released import commands, narrow_localize
 from tests.released.golden import results
 
 ENDINGS = json.loads((commands.STORED / "endings.json").read_text())
@@ -113,6 +113,17 @@ def test_a_continued_run_ends_at_the_releases_losses(continued, name):
     found, expected = results(continued(name)), ENDINGS[name]
     np.testing.assert_allclose(found["losses"], expected["losses"], rtol=0, atol=2e-5)
     assert found.get("shares by group", {}) == pytest.approx(expected.get("shares by group", {}), abs=2e-5)
+
+
+def test_a_stopped_localize_run_continues_to_the_releases_losses_and_shares(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(narrow_localize.FOLDER, tmp_path, dirs_exist_ok=True))
+    commands.write_images(tmp_path / "images")
+    with narrow_localize.narrow_cnn() as taken:
+        assert main(narrow_localize.COMMAND) == 0
+    assert len(taken) == narrow_localize.STEPS - narrow_localize.STOP_AFTER
+    found, expected = narrow_localize.ending(), json.loads((tmp_path / "ending.json").read_text())
+    np.testing.assert_allclose(found["losses"], expected["losses"], rtol=0, atol=2e-5)
+    assert found["shares"] == pytest.approx(expected["shares"], abs=2e-5)
 
 
 @pytest.mark.parametrize("grid", [["--config", "grid.yaml"], []], ids=["from its grid", "as saved"])
