@@ -57,14 +57,17 @@ def steps(args: argparse.Namespace, folder: Path, deadline: float) -> Iterator[t
         if name == "hardware" and not result["passed"]:
             return
     for model in models:
-        started, words = time.monotonic(), ["benchmarks.speed", *speed.arguments(model, args.accelerator)]
+        started, processes = time.monotonic(), args.pfl_processes or speed.PROCESSES[args.accelerator]
+        words = ["scripts.gpu_checks.race", *speed.arguments(model, args.accelerator, processes)]
         output, failure = run(words, allowance(model == models[-1]))
         result = {"passed": not failure, "command": " ".join(["python -m", *words]), **speed.figures(output)}
         yield model, result | {"error": failure, "seconds": round(time.monotonic() - started, 1)}
 
 
 def line(name: str, result: Result) -> str:
-    shown = {key: result[key] for key in ("name", "counts", *speed.TARGETS, "seconds") if key in result}
+    shown = {
+        key: result[key] for key in ("name", "counts", *speed.TARGETS, "best_pfl", "seconds") if key in result
+    }
     details = ", ".join(f"{key} {json.dumps(value)}" for key, value in shown.items())
     causes = [*result.get("failures", ()), *(result.get("error") or "").strip().splitlines()[-2:]]
     if "ModuleNotFoundError" in "".join(causes):
@@ -85,7 +88,10 @@ def parse() -> argparse.Namespace:
     add("--out", type=Path, default=ROOT / "runs" / "gpu_check.json", help="default: runs/gpu_check.json")
     add("--only", nargs="+", choices=[*everything, "llama-lora", "base"], default=everything)
     add("--seconds", type=float, default=570, help="the limit for all steps together; default: 570")
+    add("--pfl_processes", nargs="+", type=int, metavar="N", help="counts to try on the card; default: 4 8")
     args = parser.parse_args()
+    if min(args.pfl_processes or [1]) < 1:
+        parser.error("--pfl_processes must be 1 or more")
     if args.accelerator == "cpu" and not set(args.only) <= set(everything):
         parser.error("the miniature has one workload: give --only speed")
     try:

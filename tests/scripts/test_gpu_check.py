@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -25,6 +26,8 @@ def test_the_miniature_passes_every_step(tmp_path):
     assert steps["tests"]["counts"]["skipped"] > 10
     assert 0 < steps["engines"]["miniature"]["distance"]["fast, bf16"] < 0.05
     assert steps["miniature"]["share_of_limit"] is not None
+    assert any(line.startswith("| stock-x2 |") for line in steps["miniature"]["table"])
+    assert steps["miniature"]["best_pfl"] in (("pfl-x2", "pfl-masked-x2") if find_spec("pfl") else (None,))
     assert (tmp_path / "out.json").stat().st_size < 10_000
 
 
@@ -56,17 +59,19 @@ def test_engines_that_differ_fail(full, half, agrees):
     assert checks.agree({"fast, float32": full, "fast, bf16": half, "reference, bf16": 0.01}) == agrees
 
 
-def test_the_ratio_is_against_the_quicker_pfl():
+def test_the_ratio_is_against_the_quickest_pfl():
     table = """
 | contender | seconds | × fast |
 | --- | --: | --: |
 | fast | 2.00 | 1.00 |
-| pfl | 30.00 | 15.00 |
-| pfl-masked | 24.00 | 12.00 |
+| stock-x2 | 20.00 | 10.00 |
+| pfl-x4 | 30.00 | 15.00 |
+| pfl-masked-x4 | 24.00 | 12.00 |
+| pfl-x8 | 26.00 | 13.00 |
 The limit is 0.50 s. The fast engine reaches 25.0% of it, and 20.0% of the lowest.
 """
     found = speed.figures(table)
-    assert (found["times_pfl"], found["share_of_limit"]) == (12, 0.25)
+    assert (found["times_pfl"], found["best_pfl"], found["share_of_limit"]) == (12, "pfl-masked-x4", 0.25)
     assert speed.figures("Traceback")["times_pfl"] is None
 
 
