@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +9,10 @@ from jsonargparse import SUPPRESS, ArgumentParser
 
 from cfl import config
 from cfl.commands.compare.settings import CompareOptions, load_comparison
+from cfl.commands.sweep.launching import Launch
 from cfl.commands.sweep.slurm import Submission
-from cfl.config.layers import read_flags, take_flags
+from cfl.config.layers import read_flags
 from cfl.config.resolve import add_keys
-from cfl.errors import require
 from cfl.runs.comparison import CONFIG, Comparison
 
 FOLLOWS = "after_batch"
@@ -21,7 +20,7 @@ FOLLOWS = "after_batch"
 
 
 @dataclass
-class Launch:
+class CompareLaunch(Launch):
     """Where the runs go.
 
     Args:
@@ -31,26 +30,14 @@ class Launch:
         print_config: Print the resolved config and stop.
     """
 
-    jobs: int | None = None
-    submit: bool = False
-    dry_run: bool = False
-    print_config: bool = False
-
-    def __post_init__(self) -> None:
-        require(self.jobs is None or self.jobs >= 1, f"--jobs must be 1 or more, not {self.jobs}.")
-        require(self.submit or not self.dry_run, "--dry_run goes with --submit.")
-
 
 def main(argv: list[str]) -> int:
     files, flags = read_flags(argv)
     wants_help, follows = flags.pop("help", False), flags.pop(FOLLOWS, False)
-    own = {each.name: flags.pop(each.name) for each in dataclasses.fields(Launch) if each.name in flags}
-    array, report = take_flags(flags, "sbatch."), take_flags(flags, "sbatch_report.")
     if wants_help:
         _parser().print_help()
         return 0
-    launch = config.load(Launch, overrides=own)
-    require(launch.submit or not (array or report), "Options for sbatch need --submit.")
+    launch, array, report = CompareLaunch.take(flags)
     folder = Path(str(flags.get("out_dir", ""))).expanduser()
     if not files and "out_dir" in flags and (folder / CONFIG).is_file():
         files, saved = [str(folder / CONFIG)], Comparison.load(folder).submitted
@@ -83,7 +70,7 @@ def _parser() -> ArgumentParser:
         "--out_dir", metavar="DIR", help="By default, a folder under runs/ named after the config."
     )
     add_keys(parser, CompareOptions, {}, "compare.")
-    parser.add_class_arguments(Launch)
+    parser.add_class_arguments(CompareLaunch)
     parser.add_argument(
         "--sbatch.NAME", metavar="VALUE", help="An option for the arrays: --sbatch.time 8:00:00."
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,17 @@ from jsonargparse import ArgumentParser
 
 from cfl import config
 from cfl.commands.sweep.grid import read_grid
+from cfl.commands.sweep.launching import Launch
 from cfl.commands.sweep.local import run_here
 from cfl.commands.sweep.saving import arrange, save
 from cfl.commands.sweep.slurm import Submission, submit
-from cfl.config.layers import read_flags, take_flags
+from cfl.config.layers import read_flags
 from cfl.errors import CflError, require
 from cfl.runs.sweep import Sweep, read_sweep
 
 
 @dataclass
-class SweepOptions:
+class SweepOptions(Launch):
     """What to do with the grid. By default its unfinished runs are run here.
 
     Args:
@@ -36,17 +36,12 @@ class SweepOptions:
     out_dir: str | None = None
     list: bool = False
     index: str | None = None
-    jobs: int | None = None
-    submit: bool = False
-    dry_run: bool = False
-    print_config: bool = False
 
     def __post_init__(self) -> None:
-        require(self.jobs is None or self.jobs >= 1, f"--jobs must be 1 or more, not {self.jobs}.")
+        super().__post_init__()
         require(
             self.list + self.submit + self.print_config <= 1, "Give one of --list, --submit, --print_config."
         )
-        require(self.submit or not self.dry_run, "--dry_run goes with --submit. To see the runs, use --list.")
 
 
 def main(argv: list[str]) -> int:
@@ -55,12 +50,7 @@ def main(argv: list[str]) -> int:
     if flags.pop("help", False):
         _parser().print_help()
         return 0
-    own = {
-        field.name: flags.pop(field.name) for field in dataclasses.fields(SweepOptions) if field.name in flags
-    }
-    options = config.load(SweepOptions, overrides=own)
-    array, report = take_flags(flags, "sbatch."), take_flags(flags, "sbatch_report.")
-    require(options.submit or not (array or report), "Options for sbatch need --submit.")
+    options, array, report = SweepOptions.take(flags)
     submission = Submission(array, report, options.jobs, options.dry_run) if options.submit else None
 
     sweep, configs = _open(files, flags, options)
