@@ -15,13 +15,17 @@ log = logging.getLogger(__name__)
 FOLDER = "baseline"
 
 
+def is_defended(config: FitConfig) -> bool:
+    """Whether any defence acts. None does under the static schedule."""
+    named = config.replay.class_path != FitConfig().replay.class_path or config.regularizer or config.defences
+    return bool(named) and config.federated.schedule != "static"
+
+
 def baseline_of(config: FitConfig) -> FitConfig | None:
     """`config` without its defences, if it asks for that run and has any."""
     if not config.baseline:
         return None
-    plain = FitConfig()
-    defended = config.replay.class_path != plain.replay.class_path or config.regularizer or config.defences
-    if not defended or config.federated.schedule == "static":
+    if not is_defended(config):
         log.info("There is no baseline to run, since no defence is on.")
         return None
     if config.federated.include_idle_devices:
@@ -32,7 +36,7 @@ def baseline_of(config: FitConfig) -> FitConfig | None:
         out_dir=str(folder.path),
         baseline=False,
         continue_from=_earlier_baseline(config, folder),
-        replay=plain.replay,
+        replay=FitConfig().replay,
         regularizer=None,
         defences=[],
         federated=replace(config.federated, replay_share=None),

@@ -8,11 +8,8 @@ from typing import Any
 
 from cfl.commands.keys import FitConfig
 from cfl.config.plugins import Plugin
-from cfl.defences.adapters import NormRegularization, Regularization, Replay
+from cfl.defences.adapters import as_defences
 from cfl.defences.base import Defence
-from cfl.defences.regularizer import ModelRegularizer
-from cfl.defences.served_average import ServedAverage
-from cfl.defences.strategies import NoReplay
 from cfl.errors import require
 from cfl.federated.accounting import require_accountant
 from cfl.federated.aggregation import Aggregator, UniformMean
@@ -89,22 +86,17 @@ def _check_under_noise(defences: list[Defence]) -> None:
 
 
 def _defences(config: FitConfig) -> list[Defence]:
-    strategy, regularizer = config.replay.build(), config.regularizer.build() if config.regularizer else None
-    defences: list[Defence] = [] if type(strategy) is NoReplay else [Replay(strategy)]
-    if type(regularizer) is ModelRegularizer:
-        defences.append(NormRegularization(regularizer.mu))
-    elif regularizer is not None:
-        defences.append(Regularization(regularizer))
+    defences = as_defences(config.replay.build(), config.regularizer.build() if config.regularizer else None)
     defences += map(_fresh, config.defences)
     if defences and config.federated.schedule == "static":
         log.info("Under the static schedule each device holds all of its data, so the defences are off.")
         return []
-    serving = [each for each in defences if overrides(each, Defence, "served")]
-    require(
-        not any(isinstance(each, ServedAverage) for each in serving[1:]),
-        "ServedAverage averages the trained weights, so no defence before it may change what is served. "
-        "List it once in --defences, and first among those that do.",
-    )
+    for later in [each for each in defences if overrides(each, Defence, "served")][1:]:
+        require(
+            not later.serves_first,
+            f"{type(later).__name__} works on the trained weights, so no defence before it may change what is "
+            "served. List it once in --defences, and first among those that do.",
+        )
     if config.federated.replay_share and not any(overrides(d, Defence, "kept_rows") for d in defences):
         log.info("--federated.replay_share has no effect, since devices keep nothing: see --replay.")
     return defences

@@ -11,10 +11,18 @@ from torch import Tensor
 from cfl.defences.anchored import Anchored
 from cfl.defences.base import Defence
 from cfl.defences.buffers import Buffers
-from cfl.defences.regularizer import Regularizer
+from cfl.defences.regularizer import ModelRegularizer, Regularizer
 from cfl.defences.replay import ReplayStrategy
+from cfl.defences.strategies import NoReplay
 from cfl.engines.penalties import NormPull, Penalty
 from cfl.runtime.modes import evaluating
+
+
+def as_defences(strategy: ReplayStrategy, regularizer: Regularizer | None) -> list[Defence]:
+    defences: list[Defence] = [] if type(strategy) is NoReplay else [Replay(strategy)]
+    if type(regularizer) is ModelRegularizer:
+        return [*defences, NormRegularization(regularizer.mu)]
+    return defences if regularizer is None else [*defences, Regularization(regularizer)]
 
 
 class Replay(Defence):

@@ -66,6 +66,8 @@ class Defence(Stateful):
     """Set before any other method is called."""
     reads_devices: bool = False
     """Whether the server learns more from devices than the update. Privacy's noise then refuses the defence."""
+    serves_first: bool = False
+    """Whether `served` must be given the trained weights. It is then refused after another that changes them."""
 
     def setup(self) -> None:
         """Called once, before warm-up and before any state is loaded."""

@@ -20,6 +20,8 @@ class ServedAverage(Defence):
         share: The newest window's share of the average; null counts all windows alike.
     """
 
+    serves_first = True
+
     def __init__(self, share: float | None = 0.5) -> None:
         self.share = share
         self.earlier: Tensor | None = None

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cfl.data.base import Partition
-from cfl.defences.adapters import Replay
 from cfl.defences.base import Defence
 from cfl.defences.buffers import Buffers
 from cfl.engines.jobs import DeviceJob, LocalStep
@@ -23,21 +22,17 @@ def kept_by(defences: Sequence[Defence], partition: Partition, window: int) -> B
     keepers, devices = [d for d in defences if overrides(d, Defence, "kept_rows")], len(partition.device_ids)
     if not keepers:
         return Buffers.empty(devices)
-    if [type(each) for each in keepers] == [Replay]:  # it checks each choice as it is made
-        return keepers[0].all_kept_rows()
-    train = partition.train
-    kept = [each.all_kept_rows() for each in keepers]
-    rows, holders = np.concatenate([k.rows for k in kept]), np.concatenate([k.holders() for k in kept])
-    order = np.argsort(train.rows, kind="stable")
-    found = order[np.searchsorted(train.rows, rows, sorter=order).clip(max=len(order) - 1)]
+    train, kept = partition.train, [each.all_kept_rows() for each in keepers]
+    pairs = np.sort(np.concatenate([each.rows * devices + each.holders() for each in kept]))
+    rows, holders = np.divmod(pairs[np.diff(pairs, prepend=pairs[:1] - 1) > 0], devices)  # np.unique is slow
     owners, origins = train.labels()
+    old = (origins < window) & np.isin(train.rows, rows)  # so that only as many are sorted as are kept
     require(
-        ((train.rows[found] == rows) & (owners[found] == holders) & (origins[found] < window)).all(),
+        _all_in(pairs, np.sort(train.rows[old] * np.int64(devices) + owners[old])),
         f"kept_rows of {' or '.join(type(each).__name__ for each in keepers)} must return that device's own "
         "training rows from earlier windows: see data.partition.train.of(device, window).",
     )
-    found = np.unique(found)
-    return Buffers.build(train.rows[found], owners[found], devices)
+    return Buffers.build(rows, holders, devices)
 
 
 def least_eligible(settings: FederatedConfig, partition: Partition) -> list[int]:
@@ -122,8 +117,11 @@ def _among(chosen: np.ndarray, offered: np.ndarray) -> np.ndarray:
     """`chosen`, sorted, if it is distinct numbers out of the rising `offered`."""
     chosen = np.sort(np.asarray(chosen, np.int64))
     require(
-        np.diff(chosen).all()
-        and (np.searchsorted(offered, chosen, "right") > np.searchsorted(offered, chosen)).all(),
+        np.diff(chosen).all() and _all_in(chosen, offered),
         "A sampler must return distinct device numbers out of those that it is given, not positions among them.",
     )
     return chosen
+
+
+def _all_in(values: np.ndarray, rising: np.ndarray) -> bool:
+    return bool((np.searchsorted(rising, values, "right") > np.searchsorted(rising, values)).all())

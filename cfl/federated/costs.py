@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from cfl.data.base import FederatedData
-from cfl.data.tokens import TokenBatches
 from cfl.defences.base import Defence
 from cfl.defences.buffers import Buffers
+from cfl.engines.base import Engine
 from cfl.engines.jobs import DeviceJob
 from cfl.engines.penalties import Penalty
 from cfl.runtime.stateful import Stateful
-
-TOKEN_BYTES = 4
 
 
 @dataclass
@@ -50,9 +47,9 @@ class Costs(Stateful):
         self.bytes_up += len(jobs) * size
         self.examples_measured += sum(job.examples for job in jobs)
 
-    def count_kept(self, data: FederatedData, kept: Buffers) -> None:
+    def count_kept(self, engine: Engine, kept: Buffers) -> None:
         if len(kept.rows):
-            ends = np.concatenate([[0], np.cumsum(_row_bytes(data, kept.rows))])
+            ends = np.concatenate([[0], np.cumsum(engine.task.row_bytes(engine.data, kept.rows))])
             self.bytes_kept_on_device = max(self.bytes_kept_on_device, int(np.diff(ends[kept.offsets]).max()))
 
     def facts(self, defences: Sequence[Defence]) -> dict[str, int | None]:
@@ -77,11 +74,3 @@ def tensors_of(penalties: Sequence[Penalty], defences: Sequence[Defence]) -> lis
     values = [value for each in penalties if not callable(each) for value in vars(each).values()]
     values += [tensor for each in defences for tensor in each.downloads()]
     return [value for value in values if isinstance(value, Tensor)]
-
-
-def _row_bytes(data: FederatedData, rows: np.ndarray) -> np.ndarray:
-    """Text counts as its tokens, and any other row as the tensors of a batch of one."""
-    if isinstance(data, TokenBatches):
-        return TOKEN_BYTES * (data.table.offsets[rows + 1] - data.table.offsets[rows])
-    tensors = [each for each in tree_leaves(data.batch(rows[:1], None)) if isinstance(each, Tensor)]
-    return np.full(len(rows), sum(each.nbytes for each in tensors))

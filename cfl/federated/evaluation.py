@@ -11,7 +11,6 @@ from cfl.data.base import RowIndex, ranges
 from cfl.engines.base import Engine, Evaluation
 from cfl.metrics.fgt import best_checkpoint, ratio
 from cfl.metrics.held_out import HeldOut
-from cfl.runtime import rng
 from cfl.runtime.progress import progress
 from cfl.runtime.ranks import Ranks
 from cfl.runtime.stateful import Stateful
@@ -21,10 +20,7 @@ ROWS_AT_ONCE = 2**14
 
 
 def mask_keys(engine: Engine) -> list[int | None]:
-    """The keys under which a held-out row is scored: the test key, and one for each further masking."""
-    masked = engine.task.kind not in ("causal_lm", "classifier")
-    masks, data = getattr(engine.data, "test_masks", 1) if masked else 1, engine.data
-    return [None, *(rng.key("test mask", data.table.test_key, i) for i in range(1, masks))]  # type: ignore[attr-defined]
+    return engine.task.test_keys(engine.data)
 
 
 @dataclass
@@ -37,29 +33,27 @@ class Losses(Stateful):
     scores: dict[str, list[np.ndarray]] = field(default_factory=dict)
     """The task's further scores, as `sums`."""
     term_rows: np.ndarray | None = None
-    """Where the task tells the terms of its loss apart: each one's position in `index.rows`, mask by mask."""
+    """Where the task tells the terms of its loss apart: each one's position in `index.rows`, key by key."""
     last_terms: np.ndarray | None = None
     best_terms: np.ndarray | None = None
     """Each term at its window's best checkpoint before the last, or NaN. No other checkpoint's are kept."""
 
     def add_checkpoint(self, engine: Engine, ranks: Ranks) -> None:
         """Evaluate every window's rows, future windows' too. Every rank must call this together."""
-        rows, keys = self.index.rows, mask_keys(engine)
+        rows, keys = self.index.rows, engine.task.test_keys(engine.data)
         starts, size = range(0, max(len(rows), 1), ROWS_AT_ONCE), ROWS_AT_ONCE
         pieces = [(key, rows[start : start + size]) for key in keys for start in starts]
         label = f"Evaluating checkpoint {len(self.sums)}"
         found = [_evaluate(engine, ranks, part, key) for key, part in progress(pieces, label)]
 
-        def over_masks(parts: list[np.ndarray]) -> np.ndarray:
+        def over_keys(parts: list[np.ndarray]) -> np.ndarray:
             return np.concatenate(parts).reshape(len(keys), len(rows)).sum(0)
 
-        self.sums.append(over_masks([each.sums for each in found]))
-        self.counts = over_masks([each.counts for each in found])
+        self.sums.append(over_keys([each.sums for each in found]))
+        self.counts = over_keys([each.counts for each in found])
         for name in found[0].scores:
-            by_checkpoint = self.scores.setdefault(
-                name, self.sums[:-1]
-            )  # those before the first are all missing
-            by_checkpoint.append(over_masks([each.scores[name] for each in found]))
+            by_checkpoint = self.scores.setdefault(name, self.sums[:-1])  # any earlier ones are missing
+            by_checkpoint.append(over_keys([each.scores[name] for each in found]))
         terms = [each.terms for each in found if each.terms is not None]
         if len(terms) < len(found):
             self.term_rows = self.last_terms = self.best_terms = None

@@ -79,7 +79,7 @@ class Simulation:
                 self._tell_defences("on_window_start", window)
                 notify("on_window_start", window)
             cohorts = self._cohorts(self.settings, window, self.parts.defences)
-            state.costs.count_kept(self.engine.data, cohorts.kept)
+            state.costs.count_kept(self.engine, cohorts.kept)
             while len(state.rounds) < window * per_window:
                 self._round(cohorts, len(state.rounds) + 1, notify)
                 saver.after_round()

@@ -11,7 +11,6 @@ from cfl.engines.base import Engine
 from cfl.federated.evaluation import Losses
 from cfl.federated.forgotten import group_table
 from cfl.federated.loop import Simulation
-from cfl.metrics.fgt import perplexity
 from cfl.metrics.stability import instability, spike
 from cfl.metrics.summary import accuracy_summary, loss_summary
 from cfl.runs.folder import RunFolder
@@ -40,8 +39,7 @@ def summarize_losses(losses: Losses, validation: Losses, engine: Engine) -> dict
     summary |= {f"{name}_by_window": losses.matrix(name)[-1].tolist() for name in losses.scores}
     if "accuracy" in losses.scores:
         summary |= accuracy_summary(losses.held_out("accuracy"))
-    if engine.task.kind != "classifier":
-        summary["perplexity"] = perplexity(summary["final_loss"])
+    summary |= engine.task.loss_facts(summary["final_loss"])
     return summary | {
         "validation_loss": float(validation.pooled()[-1]),
         "devices": len(partition.device_ids),
@@ -67,7 +65,7 @@ def write_results(run: Simulation, folder: RunFolder) -> None:
 
 
 def write_losses(losses: Losses, validation: Losses, engine: Engine, folder: RunFolder) -> None:
-    """The tables that need no training loop. Words are written apart, since they may be turned off."""
+    """The tables that need no training loop."""
     ids = engine.data.partition.device_ids
     for prefix, each in {"": losses, "validation_": validation}.items():
         if len(each.index):

@@ -14,12 +14,16 @@ from lightning.pytorch import LightningModule
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from cfl.data.base import FederatedData
+from cfl.data.tokens import TokenBatches
 from cfl.errors import CflError, require
-from cfl.runtime import files
+from cfl.metrics.fgt import perplexity
+from cfl.runtime import files, rng
 
 Batch = dict[str, Tensor]
+TOKEN_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,22 @@ class Task(LightningModule):
     def describe(self) -> dict[str, Any]:
         """Facts for the run folder: JSON values."""
         return {}
+
+    def loss_facts(self, final_loss: float) -> dict[str, Any]:
+        """What summary.json says of the final loss, beside that loss."""
+        return {} if self.kind == "classifier" else {"perplexity": perplexity(final_loss)}
+
+    def test_keys(self, data: Any) -> list[int | None]:
+        """The keys under which a held-out row is scored: None, and one for each further masking of text."""
+        masks = 1 if self.kind in ("causal_lm", "classifier") else getattr(data, "test_masks", 1)
+        return [None, *(rng.key("test mask", data.table.test_key, i) for i in range(1, masks))]
+
+    def row_bytes(self, data: FederatedData, rows: np.ndarray) -> np.ndarray:
+        """What a device needs to keep each row. Text counts as its tokens, and any other row as a batch of one."""
+        if isinstance(data, TokenBatches):
+            return TOKEN_BYTES * data.table.lengths(rows)
+        tensors = [each for each in tree_leaves(data.batch(rows[:1], None)) if isinstance(each, Tensor)]
+        return np.full(len(rows), sum(each.nbytes for each in tensors))
 
     def batch_on_device(self, data: FederatedData, rows: np.ndarray, key: int | None) -> Batch:
         like, batch = next(self.parameters()), self.make_batch(data, rows, key)

@@ -89,6 +89,14 @@ def test_each_weight_has_its_own_importance(tmp_path, chosen, kept):
     assert weights_of(run)["w"].tolist() == pytest.approx([1 + kept[0], 2 + 3.5 * kept[1], 0])
 
 
+@pytest.mark.parametrize(("share", "expected"), [(0, 5.5), (0.25, 4.5), (0.5, 3.5)])
+def test_a_larger_replay_share_holds_the_model_nearer_to_the_old_window(tmp_path, share, expected):
+    # w is 1 after window 1, and then goes halfway to the mean of a batch of old 2s and new 10s.
+    data = {"train": [[4, 4]], "targets": [2.0] * 4 + [10.0] * 4 + [0.0] * 2}
+    _, rounds = toy_fit(tmp_path, **data, replay="Unbounded", federated={"replay_share": share})
+    assert float(rounds[-1].after) == expected
+
+
 def test_si_spreads_its_pull_over_a_windows_rounds(tmp_path):
     keys = {"federated": {"rounds_per_window": 2}, "defences": [defence("SI", strength=2)]}
     _, rounds = toy_fit(tmp_path, **THREE_WINDOWS, **keys)

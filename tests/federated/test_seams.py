@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import cfl
+from cfl.defences.buffers import Buffers
+from cfl.federated.cohorts import kept_by
 from tests.runs.test_resume import Disturb, send
 from tests.toy import Mean, assert_same_results, toy_fit, weights_of
 
@@ -55,6 +57,26 @@ def test_a_defence_adds_a_penalty_and_keeps_rows(tmp_path):
 
     run, rounds = toy_fit(tmp_path / "keep", **TWO_WINDOWS, defences=[Keeps])
     assert path(rounds) == [2, 4.5] and run.summary["stored_examples"] == 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_kept_rows_are_each_devices_own_old_ones_once_or_are_refused(seed):
+    draw = np.random.default_rng(seed)
+    rows, owners, windows = draw.integers(0, 30, 40), draw.integers(0, 3, 40), draw.integers(1, 4, 40)
+    train = cfl.RowIndex.build(rows, owners, windows, 3, 3)  # devices may share a row
+    partition, old = cfl.Partition(list("abc"), train, train, train, rows[:0]), np.flatnonzero(windows < 3)
+    pairs = np.stack([owners, rows], 1)[draw.choice(old, 12)]
+    pairs[0] += draw.integers(-1, 2) * np.array([0, 1])
+    pairs[1, 0] = draw.integers(3) if seed % 2 else pairs[1, 0]
+    halves = [Buffers.build(half[:, 1], half[:, 0], 3) for half in np.split(pairs, 2)]
+    keepers = [part(cfl.Defence, kept_rows=lambda *_: [], all_kept_rows=lambda _, h=h: h) for h in halves]
+    asked = set(map(tuple, pairs.tolist()))
+    if asked <= set(zip(owners[old], rows[old], strict=True)):
+        kept = kept_by(keepers, partition, 3)
+        assert list(zip(kept.holders(), kept.rows, strict=True)) == sorted(asked)
+    else:
+        with pytest.raises(cfl.CflError, match="own training rows"):
+            kept_by(keepers, partition, 3)
 
 
 class Halves(cfl.Defence):
@@ -136,6 +158,10 @@ def test_every_part_resumes_with_its_state(tmp_path):
         ({"federated": {"sampler": part(cfl.Sampler, reporting=lambda *_: [5])}}, "distinct device numbers"),
         ({"defences": [part(cfl.Defence, kept_rows=lambda *_: [1])]}, "rows from earlier windows"),
         ({"defences": [part(cfl.Defence, kept_rows=lambda *_: [3])]}, "rows from earlier windows"),
+        (
+            {"defences": [ServesHalf, part(ServesHalf, serves_first=True)]},
+            "Mine works on the trained weights",
+        ),
         ({"federated": {"aggregator": Fading}, "attribution": {"by_device": True}}, "weighted mean"),
     ],
 )

@@ -13,11 +13,11 @@ import pandas as pd
 import torch
 
 from cfl.attribution.windows import FOLDS
+from cfl.commands.baseline import is_defended
 from cfl.commands.inspect.replay import Load
 from cfl.commands.keys import FitConfig
 from cfl.engines.base import Engine
 from cfl.engines.jobs import DeviceJob, LocalStep
-from cfl.federated.evaluation import mask_keys
 from cfl.runtime import hardware, rng
 
 TRIAL_SECONDS = 0.5
@@ -67,7 +67,7 @@ def _each(do: Callable[[int], object], most: int) -> float:
 
 def _seconds(config: FitConfig, engine: Engine, load: Load) -> dict[str, float]:
     settings, partition, draw = config.federated, engine.data.partition, rng.generator("estimate")
-    flat, masks = engine.weights.flat(), len(mask_keys(engine))
+    flat, masks = engine.weights.flat(), len(engine.task.test_keys(engine.data))
     server = SERVER_PASSES * _each(lambda n: [engine.weights.flat() for _ in range(n)], 4)
 
     def work(jobs: Sequence[DeviceJob]) -> float:
@@ -101,13 +101,12 @@ def _seconds(config: FitConfig, engine: Engine, load: Load) -> dict[str, float]:
         passes *= 3 if config.attribution.by_device or config.attribution.save_steps else 1
         attribution = (partition.windows - 1) * settings.rounds_per_window * passes * rows * masks * each
         attribution += rounds * config.attribution.by_device
-    has_defence = config.replay.class_path != "NoReplay" or config.regularizer or config.defences
     return {
         "warm-up": math.ceil(warmed / batch) * (_each(warm_up, 16) + server) if warmed else 0.0,
         "rounds": rounds,
         "evaluation": evaluation,
         "attribution": attribution,
-        "baseline": (rounds + evaluation + attribution) * bool(config.baseline and has_defence),
+        "baseline": (rounds + evaluation + attribution) * (config.baseline and is_defended(config)),
     }
 
 
@@ -129,28 +128,30 @@ def _server_copies(config: FitConfig) -> int:
     """Copies of the trained weights that last from round to round: themselves, the optimiser's, the defences'."""
     optimizer = config.federated.server_optimizer
     moments = bool(optimizer.arguments.get("momentum")) if optimizer.class_path == "SGD" else 2
-    return 1 + moments + (config.regularizer is not None) + 2 * len(config.defences)
+    return 1 + moments + ((config.regularizer is not None) + 2 * len(config.defences)) * is_defended(config)
+
+
+def _trained_bytes(engine: Engine) -> int:
+    return sum(each.nbytes for each in engine.weights.tensors.values())
 
 
 def _memory(config: FitConfig, engine: Engine) -> dict[str, float]:
     data: Any = engine.data
-    model, trained = sum(each.nbytes for each in engine.task.parameters()), engine.weights.flat().nbytes
-    watching, budget, windows = config.attribution, config.federated.memory_budget_mb, data.partition.windows
+    model, trained = sum(each.nbytes for each in engine.task.parameters()), _trained_bytes(engine)
+    watching, windows = config.attribution, data.partition.windows
     probes = 4 * watching.active + 2 * windows * (watching.by_device or watching.save_steps)
     copies = max(_server_copies(config) + 4 + probes, 6 * bool(config.warmup.epochs))
     held_out = len(data.partition.test) + len(data.partition.validation)
     return {
         "libraries": LIBRARY_BYTES,
         "weights": model + trained * (copies - 1),
-        "batches": hardware.automatic_budget(engine.weights.device, model)
-        if budget is None
-        else budget * hardware.MB,
+        "batches": engine.budget,
         "data": _bytes(getattr(data, "cache_folders", [])[-1:]) + 8 * held_out * (windows + 1),
     }
 
 
 def _disk(config: FitConfig, engine: Engine) -> dict[str, float]:
-    trained = engine.weights.flat().nbytes
+    trained = _trained_bytes(engine)
     return {
         "data cache": _bytes(getattr(engine.data, "cache_folders", [])),
         "warm-up cache": trained * bool(config.warmup.epochs),

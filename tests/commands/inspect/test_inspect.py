@@ -9,6 +9,7 @@ import cfl
 from cfl.commands.inspect import cost, replay
 from cfl.commands.inspect.statistics import gini, jensen_shannon
 from cfl.data.base import RowIndex
+from cfl.runtime import hardware
 from tests.data.samples import START, as_table
 from tests.tasks import checkpoints
 from tests.toy import SMALL_TEXT_RUN, Mean, ToyData
@@ -145,6 +146,11 @@ def test_the_estimate_follows_the_work(monkeypatch):
     usual, longer = amounts(), amounts(**{"federated.rounds_per_window": 6, "warmup.epochs": 0})
     assert longer["seconds", "rounds"] == pytest.approx(3 * usual["seconds", "rounds"])
     assert longer["seconds", "warm-up"] == usual["seconds", "attribution"] == 0 < usual["seconds", "warm-up"]
+    defended = {"defences": ["SI"], "baseline": True, "federated.memory_budget_mb": 7}
+    beside, static = amounts(**defended), amounts(**defended, **{"federated.schedule": "static"})
+    assert beside["seconds", "baseline"] > 0 == static["seconds", "baseline"]
+    assert beside["disk_bytes", "checkpoints"] > static["disk_bytes", "checkpoints"]
+    assert beside["memory_bytes", "batches"] == 7 * hardware.MB
     adapted = amounts(**{"model": "CausalLM", "model.lora_rank": 1, "attribution.enabled": True})
     assert adapted["seconds", "attribution"] > 0
     assert (
