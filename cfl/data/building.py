@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from cfl.data import labels, sampling, vocabulary, windows
@@ -46,6 +47,14 @@ class Recipe:
 
 def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary | None) -> None:
     """Place, tokenise and arrange `rows`, and save them for `Corpus.load`."""
+    facts = _write_arrays(folder, rows, recipe, pretrained)
+    facts |= fingerprints(Corpus(folder, facts))  # which maps every array, so their sources must be gone
+    (folder / "corpus.json").write_text(json.dumps(facts))
+
+
+def _write_arrays(
+    folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary | None
+) -> dict[str, Any]:
     notes = rows.notes
     placement = windows.place(rows, recipe.windowing, recipe.sampling.seed, notes, recipe.layout)
     count = len(placement.windows)
@@ -63,13 +72,11 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
     most = recipe.max_tokens - (2 if frame is None else sum(map(len, frame)))
     require(most > 0, f"--data.max_tokens {recipe.max_tokens} leaves no room for text. Raise it.")
 
-    texts = rows.table["text"]
-    if len(used) < len(texts):
-        texts = texts.filter(np.isin(np.arange(len(texts)), used, kind="table"))
-    inner, lengths = tokenize(texts, pieces.encoder(), most)
-    del texts
+    inner, lengths = tokenize(rows.texts(used), pieces.encoder(), most)
+    pa.default_memory_pool().release_unused()
     notes.drop("the tokeniser finds nothing in the text", (lengths == 0).sum())
-    examples = sampling.arrange(examples[lengths > 0], count, recipe.sampling, notes)
+    examples = examples if lengths.all() else examples[lengths > 0]
+    examples = sampling.arrange(examples, count, recipe.sampling, notes)
     flags = "--data.start, --data.windows, --data.window_length or --data.test_length"
     if "time" not in rows.table.column_names or "split" in rows.table.column_names:
         flags = "--data.window_column, --data.split_column or --data.start"
@@ -87,7 +94,7 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
     np.save(folder / "source_rows.npy", used[examples.row])
     _write_partition(folder, examples, rows.device_ids, count)
     (folder / "tokenizer.json").write_text(pieces.backend.to_str(), encoding="utf-8")
-    facts = {
+    return {
         "windows": placement.windows,
         "layout": placement.layout,
         "warmup_examples": int((examples.part == WARMUP).sum()),
@@ -98,8 +105,6 @@ def write(folder: Path, rows: SourceRows, recipe: Recipe, pretrained: Vocabulary
         "notes": asdict(notes),
         **task,
     }
-    facts |= fingerprints(Corpus(folder, facts))
-    (folder / "corpus.json").write_text(json.dumps(facts))
 
 
 def _draw_population(
@@ -140,10 +145,10 @@ def _learn(rows: SourceRows, warmup: np.ndarray, recipe: Recipe) -> Vocabulary:
         "Move --data.start later, leave it unset, or choose a pretrained --model.name.",
     )
     assert recipe.learned_pieces is not None
-    texts, sample = rows.table["text"], np.zeros(len(rows.table), bool)
     drawn = warmup[np.argsort(rows.table["hash"].to_numpy()[warmup])[:VOCABULARY_ROWS]]
-    sample[drawn[np.cumsum(pc.binary_length(texts).to_numpy()[drawn]) <= VOCABULARY_BYTES]] = True
-    return vocabulary.learn(texts.filter(sample).to_pylist(), recipe.learned_pieces)
+    sample = drawn[np.cumsum(pc.binary_length(rows.table["text"]).to_numpy()[drawn]) <= VOCABULARY_BYTES]
+    texts = [text for batch in rows.texts(sample) for text in batch.to_pylist()]
+    return vocabulary.learn(texts, recipe.learned_pieces)
 
 
 def _kept_ids(inner: np.ndarray, pieces: Vocabulary, cut: bool, notes: Notes) -> np.ndarray:
@@ -193,7 +198,8 @@ def _write_tokens(
             tokens, is_text = np.full(edges[-1], role["sep"], "<i4"), np.ones(edges[-1], bool)
             tokens[edges[:-1]] = role["cls"]
             is_text[edges[:-1]] = is_text[edges[1:] - 1] = False
-            tokens[is_text] = new_id.take(take_runs(inner, ends, block)[0])
+            ids, _ = take_runs(inner, ends, block)
+            tokens[is_text] = new_id.take(ids) if len(kept_ids) < len(new_id) else ids
             file.write(tokens.data)
     np.save(folder / "offsets.npy", offsets)
     np.save(folder / "identities.npy", examples.identity)

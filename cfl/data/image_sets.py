@@ -6,13 +6,13 @@ import hashlib
 import http.client
 import logging
 import urllib.request
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from cfl.data.idx import damaged, read_idx
 from cfl.errors import CflError, require
@@ -131,12 +131,12 @@ def _absent(folder: Path, reason: str) -> CflError:
 
 
 def _download_missing(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire()
-    except OSError as error:
-        raise _absent(folder, f"it cannot be written to ({error.strerror})") from error
-    with lock:  # the runs of a sweep start together, and one download serves them all
+    with ExitStack() as stack:  # the runs of a sweep start together, and one download serves them all
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(files.locked(folder / ".lock"))
+        except OSError as error:
+            raise _absent(folder, f"it cannot be written to ({error.strerror})") from error
         for stem in _missing(folder):
             content = _download(folder, stem)
             with files.atomic(folder / f"{stem}.gz") as path:

@@ -34,6 +34,7 @@ SPLITS = {
 class SourceRows:
     """Usable rows in the source's order, memory-mapped."""
 
+    folder: Path
     table: pa.Table
     """`device` (a position in `device_ids`), `text`, a `hash` of both, `time` or `window`, and perhaps `split`,
     `label` and `group` (positions in `label_names` and `group_names`, or -1 where the row has none)."""
@@ -49,10 +50,21 @@ class SourceRows:
     def load(cls, folder: Path) -> SourceRows:
         with reading_cache(folder):
             facts = json.loads((folder / "rows.json").read_text())
-        return cls(load_table(folder), **{**facts, "notes": Notes(**facts["notes"])})
+        return cls(folder, load_table(folder), **{**facts, "notes": Notes(**facts["notes"])})
 
     def column(self, name: str) -> np.ndarray | None:
         return self.table[name].to_numpy() if name in self.table.column_names else None
+
+    def texts(self, rows: np.ndarray) -> Iterator[pa.Array]:
+        """The texts of `rows` in the source's order, a batch at a time. Mapped ones would all stay in memory."""
+        wanted, done = np.zeros(len(self.table), bool), 0
+        wanted[rows] = True
+        options = pa.ipc.IpcReadOptions(included_fields=[self.table.schema.get_field_index("text")])
+        with reading_cache(self.folder), pa.OSFile(str(self.folder / "rows.arrow")) as file:
+            reader = pa.ipc.open_file(file, options=options)
+            for batch in map(reader.get_batch, range(reader.num_record_batches)):
+                mask, done = wanted[done : done + len(batch)], done + len(batch)
+                yield batch["text"] if mask.all() else batch["text"].filter(mask)
 
 
 @contextmanager
@@ -95,12 +107,14 @@ def write(folder: Path, chunks: Iterable[Chunk], origin: str, reading: Reading, 
         labels[role], places = names.to_pylist(), pc.index_in(written, names).to_numpy()
         codes = np.append(places, np.int32(-1))[encoded.indices.fill_null(-1).to_numpy()]
         table = table.drop_columns(role).append_column(role, pa.array(codes))
-    of_device = _hashes([name.encode() for name in labels["device"]])[table["device"].to_numpy()]
-    hashes = rng.mix(table["hash"].to_numpy(), of_device)
-    table = table.drop_columns("hash").append_column("hash", pa.array(hashes))
     table = table.select(sorted(table.column_names))
+    of_device = _hashes([name.encode() for name in labels["device"]])
     with (folder / "rows.arrow").open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
-        writer.write_table(table)
+        for batch in table.to_batches():
+            hashes = rng.mix(batch["hash"].to_numpy(), of_device[batch["device"].to_numpy()])
+            writer.write_batch(
+                batch.set_column(batch.schema.get_field_index("hash"), "hash", pa.array(hashes))
+            )
     facts = {"device_ids": labels["device"], "window_labels": labels["window"], "notes": asdict(notes)}
     facts |= {f"{role}_names": labels[role] for role in ("label", "group") if role in labels}
     (folder / "rows.json").write_text(json.dumps(facts))
@@ -178,7 +192,7 @@ def _ungarbled(values: pa.Array, mend: bool, notes: Notes) -> pa.Array:
 
 def _normalised(values: pa.Array) -> pa.Array:
     """Composed accents, plain spaces and line feeds, however the file was saved."""
-    if pc.any(pc.match_substring_regex(values, "\r")).as_py():
+    if b"\r" in bytes(values.buffers()[2] or b""):  # far quicker than a search of each value
         values = pc.replace_substring_regex(values, "\r\n?", "\n")
     accented = pc.invert(pc.string_is_ascii(values))
     if not pc.any(accented).as_py():

@@ -13,7 +13,7 @@ from dateutil import parser
 from cfl.data.notes import Notes, quoted
 from cfl.data.options import NUMBER_FORMATS, Reading
 from cfl.data.readers.chunks import Chunk
-from cfl.errors import require
+from cfl.errors import CflError, require
 
 MISSING = np.iinfo(np.int64).min
 EARLIEST, LATEST = -30_610_224_000, 221_845_392_000  # the years 1000 and 9000; placeholders lie outside
@@ -54,13 +54,13 @@ Times = tuple[np.ndarray, np.ndarray]  # seconds as the clock showed them or in 
 
 def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[np.ndarray]:
     """Each chunk's times, with `MISSING` for the rows that are dropped and counted."""
-    form, zone, kinds, results, naive_rows = reading.time_format, reading.timezone, dict[str, str](), [], 0
+    form, day_first = reading.time_format, reading.day_first
+    kinds, results, naive_rows = dict[str, str](), [], 0
     columns = [tidy(chunk.columns["time"], form) for chunk in chunks]
-    day_first = bool(
-        reading.day_first if form or reading.day_first is not None else _order(chunks, columns, notes)
-    )
+    if day_first is None and not form:
+        day_first = _order(chunks, columns, notes)
     for chunk, values in zip(chunks, columns, strict=True):
-        seconds, naive = _read(values, form, day_first, kinds, chunk)
+        seconds, naive = _read(values, form, bool(day_first), kinds, chunk)
         notes.drop("no timestamp", (seconds == MISSING).sum())
         if len(bad := np.flatnonzero((seconds != MISSING) & ((seconds < EARLIEST) | (seconds > LATEST)))):
             value = quoted(chunk.columns["time"].slice(bad[0], 1).cast(pa.large_string())[0])
@@ -68,33 +68,39 @@ def read_times(chunks: Sequence[Chunk], reading: Reading, notes: Notes) -> list[
             message += f"--data.time_column, check --data.day_first, or give {FORMATS}"
             notes.bad_rows(reading.skip_bad_rows, "an unreadable timestamp", message, len(bad))
             seconds[bad] = MISSING
-        naive_rows += (naive := naive & (seconds != MISSING)).sum()
-        if zone != "UTC":  # a time that a clock change repeats is its first pass; one it skips, the change
-            local, ways = pa.array(seconds[naive], pa.timestamp("s")), ("earliest", "latest")
-            first, other = (
-                pc.assume_timezone(local, zone, ambiguous=a, nonexistent=b) for a, b in (ways, ways[::-1])
-            )
-            seconds[naive], changed = first.cast(pa.int64()), pc.not_equal(first, other).true_count
-            notes.change("a time that a clock change repeats or skips got its earliest reading", changed)
+        naive &= seconds != MISSING
+        naive_rows += naive.sum()
+        if reading.timezone != "UTC":
+            seconds[naive] = _from_clock(seconds[naive], reading.timezone, notes)
         results.append(seconds)
-    places, known = (
-        [f"{NUMBER_KINDS[k][0]} ({at})" for k, at in kinds.items()],
-        [s[s != MISSING] for s in results],
-    )
-    hourly = list(kinds) == ["s"] and all(
-        ((s >= 1990e6) & (s < 2100e6) & (s % 100 < 24)).all() for s in known
-    )
-    clear = not hourly and (len(kinds) < 2 or kinds.keys() <= PER_SECOND.keys())  # epoch units may mix
-    require(
-        clear,
-        f"The timestamps look like {' and like '.join(places + ['YYYYMMDDhh'] * hourly)}. Give {FORMATS}",
-    )
-    for kind in kinds:
-        notes.say(f"Read numeric times as {NUMBER_KINDS[kind][0]} (--data.time_format).")
+    _settle_numbers(kinds, results, notes)
     if naive_rows:
-        message = f"Read {naive_rows:,} of {(rows := sum(map(len, known))):,} times, which have no offset, in {zone}"
+        rows = sum((seconds != MISSING).sum() for seconds in results)
+        message = f"Read {naive_rows:,} of {rows:,} times, which have no offset, in {reading.timezone}"
         (notes.say if naive_rows == rows else notes.warn)(f"{message} (--data.timezone).")
     return results
+
+
+def _from_clock(seconds: np.ndarray, zone: str, notes: Notes) -> pa.Array:
+    """A time that a clock change repeats is its first pass, and one that it skips is the moment of the change."""
+    clock = pa.array(seconds, pa.timestamp("s"))
+    first = pc.assume_timezone(clock, zone, ambiguous="earliest", nonexistent="latest")
+    other = pc.assume_timezone(clock, zone, ambiguous="latest", nonexistent="earliest")
+    changed = pc.not_equal(first, other).true_count
+    notes.change("a time that a clock change repeats or skips got its earliest reading", changed)
+    return first.cast(pa.int64())
+
+
+def _settle_numbers(kinds: dict[str, str], results: list[np.ndarray], notes: Notes) -> None:
+    """Say what bare numbers were taken for, or refuse them if they could be two things. Epoch units may mix."""
+    looks = [f"{NUMBER_KINDS[kind][0]} ({place})" for kind, place in kinds.items()]
+    known = (seconds[seconds != MISSING] for seconds in results)
+    if list(kinds) == ["s"] and all(((s >= 1990e6) & (s < 2100e6) & (s % 100 < 24)).all() for s in known):
+        looks.append("YYYYMMDDhh")
+    clear = len(looks) < 2 or (len(kinds) > 1 and kinds.keys() <= PER_SECOND.keys())
+    require(clear, f"The timestamps look like {' and like '.join(looks)}. Give {FORMATS}")
+    for kind in kinds:
+        notes.say(f"Read numeric times as {NUMBER_KINDS[kind][0]} (--data.time_format).")
 
 
 def tidy(values: pa.Array, form: str | None) -> pa.Array:
@@ -107,9 +113,8 @@ def tidy(values: pa.Array, form: str | None) -> pa.Array:
         with suppress(pa.ArrowInvalid):
             values[:1].cast(pa.timestamp("us", zone))  # a cast that fails on every row is slow
             return values.cast(pa.timestamp("us", zone))
-    return pc.utf8_trim_whitespace(
-        pc.replace_substring_regex(values.cast(pa.large_string()), "[\xa0\u202f]", " ")
-    )
+    text = values.cast(pa.large_string())
+    return pc.utf8_trim_whitespace(pc.replace_substring_regex(text, "[\xa0\u202f]", " "))
 
 
 def _order(chunks: Sequence[Chunk], columns: list[pa.Array], notes: Notes) -> bool:
@@ -119,21 +124,17 @@ def _order(chunks: Sequence[Chunk], columns: list[pa.Array], notes: Notes) -> bo
         if pa.types.is_large_string(values.type):
             a, b, year = _numbers_in(values, DAY_AND_MONTH, "a", "b", "year")
             signs = {"day": (a > 12) & (a <= 31) & (b <= 12), "month": (b > 12) & (b <= 31) & (a <= 12)}
-            for sign, mask in (
-                signs | {"either": (a <= 12) & (b <= 12) & (a != b), "year": year > 31}
-            ).items():
+            signs |= {"either": (a <= 12) & (b <= 12) & (a != b), "year": year > 31}
+            for sign, mask in signs.items():
                 if mask.any():
                     seen.setdefault(sign, f"{quoted(values[mask.argmax()])} ({chunk.where(mask.argmax())})")
     day, month, either, flag = seen.get("day"), seen.get("month"), seen.get("either"), "--data.day_first true"
-    require(
-        not (day and month), f"The dates mix two orders: {day} and {month}. Write them all as 2024-01-31."
-    )
-    require(
-        not day or "year" in seen, f"{day} could start with the day or the year. Add {flag}, or {FORMATS}"
-    )
-    require(
-        day or month or not either, f"{either} could have the day or the month first. Add {flag} or false."
-    )
+    if day and month:
+        raise CflError(f"The dates mix two orders: {day} and {month}. Write them all as 2024-01-31.")
+    if day and "year" not in seen:
+        raise CflError(f"{day} could start with the day or the year. Add {flag}, or {FORMATS}")
+    if either and not (day or month):
+        raise CflError(f"{either} could have the day or the month first. Add {flag} or false.")
     if day or month:
         notes.say(f"Read dates with the {'day' if day else 'month'} first, as some can only be.")
     return bool(day)
@@ -142,10 +143,8 @@ def _order(chunks: Sequence[Chunk], columns: list[pa.Array], notes: Notes) -> bo
 def _numbers_in(values: pa.Array, pattern: str, *groups: str) -> list[np.ndarray]:
     """What each group of `pattern` matches in each value, or 0."""
     parts = pc.extract_regex(values, pattern)
-    return [
-        pc.utf8_lpad(pc.struct_field(parts, g).fill_null(""), 1, "0").cast(pa.int64()).to_numpy()
-        for g in groups
-    ]
+    digits = (pc.struct_field(parts, group).fill_null("") for group in groups)
+    return [pc.utf8_lpad(each, 1, "0").cast(pa.int64()).to_numpy() for each in digits]
 
 
 def _read(values: pa.Array, form: str | None, day_first: bool, kinds: dict[str, str], chunk: Chunk) -> Times:
@@ -160,24 +159,21 @@ def _read(values: pa.Array, form: str | None, day_first: bool, kinds: dict[str, 
     numbers = values.take(rows).cast(pa.float64()).to_numpy()
     for kind, (_, low, high) in NUMBER_KINDS.items():
         if (fits := np.full(len(rows), kind == form) if form else (low <= numbers) & (numbers < high)).any():
-            if kind.startswith("%"):
-                found = _parse(pa.array(numbers[fits].astype(np.int64)).cast(pa.string()), kind, False)[0]
-            else:
-                per_second = PER_SECOND.get(kind)
-                found = (
-                    (numbers[fits] / per_second).round(6)
-                    if per_second
-                    else ((numbers[fits] - 25_569) * 86_400).round()
-                )
-            seconds[rows[fits]], naive[rows[fits]] = (
-                np.floor(found.clip(UNREADABLE, 2 * LATEST)),
-                kind not in PER_SECOND,
-            )
+            seconds[rows[fits]] = _from_numbers(numbers[fits], kind).clip(UNREADABLE, 2 * LATEST)
+            naive[rows[fits]] = kind not in PER_SECOND
             kinds |= {} if form or kind in kinds else {kind: chunk.where(rows[fits][0])}
     if text is not None:
         rows = np.flatnonzero(~numeric & ~np.array(pc.match_substring_regex(text, BLANK)))
         seconds[rows], naive[rows] = _parse(text.take(rows), pattern, day_first)
     return seconds, naive
+
+
+def _from_numbers(numbers: np.ndarray, kind: str) -> np.ndarray:
+    if kind in PER_SECOND:
+        return np.floor((numbers / PER_SECOND[kind]).round(6))
+    if kind == "spreadsheet":
+        return ((numbers - 25_569) * 86_400).round()
+    return _parse(pa.array(numbers.astype(np.int64)).cast(pa.string()), kind, False)[0]
 
 
 def _parse(values: pa.Array, form: str | None, day_first: bool) -> Times:
@@ -200,9 +196,8 @@ def _written(text: str, day_first: bool) -> datetime:
         return datetime.fromisoformat(text.replace(" UTC", "Z"))
     if match := re.match(DAY_AND_MONTH, text, re.ASCII):
         day, month = (match["a"], match["b"]) if day_first else (match["b"], match["a"])
-        date = datetime.strptime(
-            f"{match['year']} {month} {day}", "%Y %m %d" if match["year"][2:] else "%y %m %d"
-        )
+        form = "%Y %m %d" if len(match["year"]) == 4 else "%y %m %d"
+        date = datetime.strptime(f"{match['year']} {month} {day}", form)
         text = f"{date:%Y-%m-%d} {match['before'] or ''} {text[match.end() :]}"
     text = re.sub(r"^(\d{4})[./-] ?(\d\d?)[./-] ?(\d\d?)(?!\d)", r"\1-\2-\3", text)
     if len(text) > 100 or not re.match(PLAIN, text) or re.match(r"\d{4}-(1[3-9]|[2-9]\d)-", text):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,14 +13,14 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from cfl.data.base import ranges
 
-BLOCK_ROWS = 131_072
+BLOCK_ROWS = 16_384
 BLOCK_BYTES = 8_000_000
 ENCODE_BYTES = 500_000
 REMEMBERED_BYTES = 16_000_000
 PIECE_LISTS = pa.large_list(pa.int32())
 
 
-def tokenize(texts: pa.ChunkedArray, backend: Tokenizer, most: int) -> tuple[np.ndarray, np.ndarray]:
+def tokenize(texts: Iterable[pa.Array], backend: Tokenizer, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The first `most` pieces of each text, end to end, and each text's full count of pieces.
 
     No start or end piece is added, and `[MASK]` in a text is plain text.
@@ -29,15 +28,18 @@ def tokenize(texts: pa.ChunkedArray, backend: Tokenizer, most: int) -> tuple[np.
     backend.encode_special_tokens = True
     encode = _ByWord(backend) if _words_are_independent(backend) else partial(_encode, backend=backend)
     dtype = np.min_scalar_type(backend.get_vocab_size())
-    pieces, counts = [np.zeros(0, dtype)], [np.zeros(0, np.int32)]
+    pieces, counts = (
+        bytearray(),
+        bytearray(),
+    )  # these grow in place, where joining arrays needs twice the room
     for block in _blocks(texts, BLOCK_BYTES):
         lists = encode(block)
         ids, lengths = lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy())
         if lengths.max() > most:
             ids = ids[ranges(np.cumsum(lengths) - lengths, np.minimum(lengths, most))]
-        pieces.append(ids.astype(dtype))
-        counts.append(lengths.astype(np.int32))
-    return np.concatenate(pieces), np.concatenate(counts)
+        pieces += ids.astype(dtype).data
+        counts += lengths.astype(np.int32).data
+    return np.frombuffer(pieces, dtype), np.frombuffer(counts, np.int32)
 
 
 def take_runs(values: np.ndarray, edges: np.ndarray, chosen: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -50,13 +52,20 @@ def take_runs(values: np.ndarray, edges: np.ndarray, chosen: Any) -> tuple[np.nd
     return np.frombuffer(content, values.dtype, edges[-1] // values.itemsize), edges
 
 
-def _blocks(texts: pa.ChunkedArray, size: int) -> Iterator[pa.Array]:
+def _blocks(arrays: Iterable[pa.Array], size: int) -> Iterator[pa.Array]:
     """Runs of texts of about `size` bytes, so that memory does not depend on how long the texts are."""
-    for first in range(0, len(texts), BLOCK_ROWS):
-        block = texts.slice(first, BLOCK_ROWS)
-        group = np.cumsum(pc.binary_length(block).to_numpy() + 8) // size
-        for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(group)) + 1, len(block)]):
-            yield pa.concat_arrays(block.slice(start, stop - start).chunks)
+    held, room = [], size
+    for texts in arrays:
+        while len(texts):
+            ends = np.cumsum(pc.binary_length(texts[:BLOCK_ROWS]).to_numpy() + 8)
+            count = min(int(np.searchsorted(ends, room)) + 1, len(ends))
+            held.append(texts[:count])
+            texts, room = texts[count:], room - ends[count - 1]
+            if room <= 0:
+                block, held, room = pa.concat_arrays(held), [], size
+                yield block
+    if held:
+        yield pa.concat_arrays(held)
 
 
 def _words_are_independent(backend: Tokenizer) -> bool:
@@ -73,11 +82,12 @@ def _encode(texts: pa.Array, backend: Tokenizer) -> pa.Array:
     """A list of ids for each text. Each distinct text is encoded once."""
     distinct = texts.dictionary_encode()
     encoded = [
-        encoding.ids
-        for block in _blocks(pa.chunked_array([distinct.dictionary]), ENCODE_BYTES)
-        for encoding in backend.encode_batch_fast(block.to_pylist(), add_special_tokens=False)
+        pa.array(
+            [each.ids for each in backend.encode_batch_fast(block, add_special_tokens=False)], PIECE_LISTS
+        )
+        for block in map(pa.Array.to_pylist, _blocks([distinct.dictionary], ENCODE_BYTES))
     ]
-    return pa.array(encoded, PIECE_LISTS).take(distinct.indices)
+    return pa.concat_arrays(encoded).take(distinct.indices)
 
 
 class _ByWord:
@@ -85,10 +95,13 @@ class _ByWord:
 
     def __init__(self, backend: Tokenizer) -> None:
         self.backend = backend
-        self.words, self.pieces = pa.array([], pa.large_string()), pa.array([], PIECE_LISTS)
+        self.words, self.pieces = pa.array([], pa.string()), pa.array([], PIECE_LISTS)
 
     def __call__(self, texts: pa.Array) -> pa.Array:
-        split = pc.split_pattern(texts, " ")
+        texts = texts.cast(pa.string())  # whose smaller offsets make the look-up quicker
+        content = bytes(texts.buffers()[2])
+        deleted = b"\v" in content or b"\f" in content  # BERT joins the words around these two spaces
+        split = pc.split_pattern(texts, " ") if deleted else pc.ascii_split_whitespace(texts)  # twice as fast
         met, words, pieces = split.flatten(), self.words, self.pieces
         places = pc.index_in(met, words)
         if places.null_count:

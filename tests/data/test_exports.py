@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import struct
+import tracemalloc
 from datetime import date, datetime
 from types import SimpleNamespace
 
@@ -46,6 +47,31 @@ def test_a_workbook_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr("cfl.data.readers.delimited.MAX_DOCUMENT_CHARACTERS", 1_000)
     with pytest.raises(CflError, match="unpacks to more than 1,000 bytes"):
         read(workbook(tmp_path / "a.xlsx", data=[NAMES]))
+
+
+def with_stray_cell(path, sheet, cell):
+    book = openpyxl.load_workbook(workbook(path, data=[[None, *NAMES], [None, "a", NOON, "hi"]], other=[]))
+    book[sheet][cell] = "stray"
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize(("sheet", "cell"), [("data", "AZ40000"), ("other", "XFD1048576")])
+def test_the_gap_before_a_stray_cell_is_not_copied(tmp_path, sheet, cell):
+    path = with_stray_cell(tmp_path / "a.xlsx", sheet, cell)
+    numbered = {"device_column": "2", "time_column": "3", "text_column": "4"}
+    assert read(path, **numbered)[0] == [("a", NOON, "hi")]
+    tracemalloc.start()
+    try:
+        assert read(path)[0] == [("a", NOON, "hi")]
+        assert tracemalloc.get_traced_memory()[1] < 16_000_000  # a pointer for each of the 2 million cells
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_sheet_that_spans_too_many_cells_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(CflError, match=r"sheet 'data' of .*a\.xlsx: Cell limit .*stray cell"):
+        read(with_stray_cell(tmp_path / "a.xlsx", "data", "XFD1048576"))
 
 
 def test_typed_cells_and_row_numbers(tmp_path):

@@ -277,18 +277,15 @@ def test_line_numbers_and_date_order_carry_across_chunks(tmp_path):
 )
 def test_arrow_is_given_only_lines_that_it_reads_as_the_csv_module_does(rows):
     block = "".join(",".join(row) + "\n" for row in rows)
-    if columns := delimited._regular(block, ",", {"device": 0, "text": 1}, ["b", "b"]):
+    if table := delimited._regular(block, ",", ["b", "b"], 0):
         expected = list(csv.reader(io.StringIO(block), strict=True, skipinitialspace=True))
-        assert (
-            list(map(list, zip(*(column.to_pylist() for column in columns.values()), strict=True)))
-            == expected
-        )
+        assert [list(row.values()) for row in table.to_pylist()] == expected
         assert len(expected) == block.count("\n") and ["b", "b"] not in expected
 
 
 def test_rows_and_line_numbers_carry_from_regular_blocks_to_the_rest(tmp_path):
     regular = f'a,2024-01-01,"{"x" * 999}, ""y"""\n' * 2_500
-    assert delimited._regular(regular, ",", {"text": 2}, ["", "", ""])
+    assert delimited._regular(regular, ",", ["", "", ""], 2)
     rows, _ = read(save(tmp_path / "a.csv", HEADER + regular + 'a,2024-01-01,"two\nlines"\n' + regular))
     assert len(rows) == 5_001 and {text[-6:] for _, _, text in rows} == {'x, "y"', "\nlines"}
     for body, line in ((regular, 2_502), (regular + "\n" + regular, 5_003)):

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -42,6 +43,13 @@ def test_labels_and_groups_are_numbered_and_a_missing_one_keeps_its_row(tmp_path
     plain = load(path)
     assert plain.column("hash").tolist() == rows.column("hash").tolist()
     assert (plain.label_names, plain.column("label")) == ([], None)
+
+
+def test_chosen_texts_come_in_order_across_batches(tmp_path):
+    for kind in ("csv", "jsonl"):
+        save(tmp_path, kind, [1] * 4)
+    batches = load(tmp_path).texts(np.array([7, 1, 4, 5, 6]))
+    assert [batch.to_pylist() for batch in batches] == [["two"], ["one", "two", "three", "four"]]
 
 
 def test_a_label_column_may_be_wholly_empty(tmp_path):

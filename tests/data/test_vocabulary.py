@@ -142,7 +142,10 @@ def test_folders_without_a_usable_tokeniser(tmp_path):
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(
-    st.lists(st.text(st.sampled_from("ab  \t\x0b\x00é\u0301日,Σ") | st.characters(codec="utf-8")), min_size=1)
+    st.lists(
+        st.text(st.sampled_from("ab  \t\n\x0b\x0c\x1f\x00é\u0301日,Σ") | st.characters(codec="utf-8")),
+        min_size=1,
+    )
 )
 def test_encoding_by_word_equals_encoding_whole_texts(texts):
     backend = vocabulary.learn(["ab ba é日, aab σας"] * 2, 200).backend
@@ -151,7 +154,7 @@ def test_encoding_by_word_equals_encoding_whole_texts(texts):
         patch.setattr(tokenizing, "BLOCK_BYTES", 30)
         patch.setattr(tokenizing, "REMEMBERED_BYTES", 100)
         ids, lengths = tokenizing.tokenize(
-            pa.chunked_array([texts[:1], texts[1:]], pa.large_string()), backend, 5
+            pa.chunked_array([texts[:1], texts[1:]], pa.large_string()).chunks, backend, 5
         )
     expected = [backend.encode(text, add_special_tokens=False).ids for text in texts]
     assert lengths.tolist() == list(map(len, expected))

@@ -13,8 +13,8 @@ from cfl.data.notes import listed, quoted
 from cfl.data.options import MAX_TEXT_CHARACTERS, Reading
 from cfl.errors import CflError
 
-Cells = tuple[Iterable[int], Sequence[str]]
-"""Some rows' numbers, and their cells end to end."""
+Rows = Iterator[tuple[int, Sequence[str]]]
+"""Each row's number in its file, and its cells."""
 
 
 class AmbiguousColumn(Exception):
@@ -56,14 +56,14 @@ class Chunk:
         return f"{self.place} {self.numbers[index]}"
 
 
-def gather(parts: Iterator[Cells], roles: list[str], place: str) -> Iterator[Chunk]:
+def gather(rows: Rows, roles: list[str], place: str) -> Iterator[Chunk]:
     """Chunks from Python's strings. A value that is past the limit ends its chunk, to be refused at once."""
     while True:
         numbers, cells, size = list[int](), list[str](), 0
-        for more_numbers, more in parts:
-            numbers += more_numbers
-            cells += more
-            if (size := size + len("".join(more)) + len(more)) > MAX_TEXT_CHARACTERS:
+        for number, row in rows:
+            numbers.append(number)
+            cells += row
+            if (size := size + len("".join(row)) + 1) > MAX_TEXT_CHARACTERS:
                 break
         if not numbers:
             return

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from io import StringIO
 from itertools import chain, islice, product
 from operator import itemgetter
@@ -16,14 +16,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
-from python_calamine import CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from cfl.data.notes import Notes, plural
 from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, Reading
-from cfl.data.readers.chunks import Cells, Chunk, SourceFile, find, gather
-from cfl.errors import CflError, require
+from cfl.data.readers.chunks import Chunk, Rows, SourceFile, find, gather
+from cfl.errors import CflError, private, require
 
-HEAD_LINES, HEAD_CHARACTERS, BATCH_ROWS = 100, 200_000, 64
+HEAD_LINES, HEAD_CHARACTERS = 100, 200_000
 HINT = " If it has no header, give column numbers from 1. If its separator is unusual, give --data.separator."
 Layout = tuple[str, int, dict[str, int], list[str]]
 """The separator or sheet, the lines above its data, each role's position, and the header."""
@@ -44,22 +44,20 @@ def read_csv(source: SourceFile, blocks: Iterator[str], reading: Reading, notes:
         for separator in reading.delimiter or (declared[1] if declared else ",\t;|")
     }
     separator, skip, found, header = _layout(heads, source, reading, notes)
-    for block in (blocks := filter(None, chain(["".join(top[skip:])], blocks))):
-        if reading.quoting and (columns := _regular(block, separator, found, header)):
-            numbers = np.arange(len(columns[min(found)]), dtype=np.uint32) + skip + 1
-            skip += len(numbers)
-            yield Chunk(columns, place, numbers)
-        else:
-            rows = split(
-                chain.from_iterable(map(StringIO, chain([block], blocks))), delimiter=separator, strict=True
-            )
-            yield from gather(_usable(rows, skip, found, header, place, reading, notes), list(found), place)
+    blocks = filter(None, chain(["".join(top[skip:])], blocks))
+    while (block := next(blocks, "")) and reading.quoting:
+        if not (table := _regular(block, separator, header, min(found.values()))):
+            break
+        columns = {role: table[position].chunk(0) for role, position in found.items()}
+        yield Chunk(columns, place, np.arange(skip + 1, skip + 1 + len(table), dtype=np.uint32))
+        skip += len(table)
+    lines = chain.from_iterable(map(StringIO, chain([block], blocks)))
+    rows = _with_lines(split(lines, delimiter=separator, strict=True), skip, place, notes)
+    yield from gather(_usable(rows, found, header, place, reading, notes), list(found), place)
 
 
-def _regular(
-    block: str, separator: str, found: dict[str, int], header: list[str]
-) -> dict[str, pa.Array] | None:
-    """The wanted columns, if each line is one full row as RFC 4180 has it, and none is blank or the header."""
+def _regular(block: str, separator: str, header: list[str], key: int) -> pa.Table | None:
+    """The block's cells, if each line is one full row of RFC 4180, and column `key` has no blank or heading."""
     mark, names = rf"\x{{{ord(separator):x}}}", list(map(str, range(len(header))))
     cell, content = rf'("([^"\n]|"")*"|[^" \x{{feff}}{mark}\n][^{mark}\n]*)?', pa.array([block])
     with suppress(ValueError):  # a separator or a width that Arrow cannot take
@@ -70,36 +68,55 @@ def _regular(
                 arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
                 arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
             )
-            first = min(found.values())
-            if not pc.any(
-                pc.is_in(pc.utf8_trim_whitespace(table[first]), pa.array(["", header[first].strip()]))
-            ).as_py():
-                return {role: table[position].chunk(0) for role, position in found.items()}
+            odd = pc.is_in(pc.utf8_trim_whitespace(table[key]), pa.array(["", header[key].strip()]))
+            return None if pc.any(odd).as_py() else table
     return None
 
 
+def _with_lines(reader: Any, skip: int, place: str, notes: Notes) -> Rows:
+    """Each row, and the line on which it starts."""
+    end, spanning = skip, 0
+    try:
+        for row in reader:
+            line, end = end + 1, skip + reader.line_num
+            spanning += end > line
+            yield line, row
+    except csv.Error as error:
+        raise CflError(
+            f"{place} {end + 1}: a quoted field does not end properly ({error}). Double each "
+            "quote inside a field. If quotes in this file are plain text, add --data.quoting false."
+        ) from error
+    if spanning:
+        notes.say(f"Read {plural(spanning, 'row')} with a line break inside quotes.")
+
+
 def read_workbook(source: SourceFile, reading: Reading, notes: Notes) -> Iterator[Chunk]:
-    size = sum(part.file_size for part in ZipFile(source.path).infolist()) if is_zipfile(source.path) else 0
+    """calamine holds a sheet as a full rectangle, so only the latest is kept, and rows are taken one by one."""
+    path, place = source.path, f"{source.path}, row"
+    size = sum(part.file_size for part in ZipFile(path).infolist()) if is_zipfile(path) else 0
     limit = f"unpacks to more than {MAX_DOCUMENT_CHARACTERS:,} bytes, which is the limit"
-    require(
-        size <= MAX_DOCUMENT_CHARACTERS,
-        f"{source.path} {limit}. Save the sheet as CSV, or unpack the archive.",
-    )
-    with source.path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-        sheets = {
-            name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names
-        }
-    heads = {name: list(map(_shown, rows[:HEAD_LINES])) for name, rows in sheets.items()}
-    name, skip, found, header = _layout(heads, source, reading, notes)
-    if sum(map(bool, sheets.values())) > 1:
-        notes.warn(f"Read only sheet {name!r} of {source.path.name}. Save others as files of their own.")
-    rows, place = map(_shown, sheets[name][skip:]), f"{source.path}, row"
-    return gather(_usable(rows, skip, found, header, place, reading, notes), list(found), place)
+    require(size <= MAX_DOCUMENT_CHARACTERS, f"{path} {limit}. Save the sheet as CSV, or unpack the archive.")
+    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        sheet, heads = lru_cache(1)(book.get_sheet_by_name), {}
+        for name in book.sheet_names:
+            try:
+                heads[name] = list(islice(_shown(sheet(name)), HEAD_LINES))
+            except CalamineError as error:
+                remedy = "If a stray cell lies far out (Ctrl+End finds it), delete it. Or save as CSV."
+                raise CflError(f"Cannot read sheet {name!r} of {path}: {private(error)}. {remedy}") from None
+        name, skip, found, header = _layout(heads, source, reading, notes)
+        rows = islice(enumerate(_shown(sheet(name)), 1), skip, None)
+    if sum(map(bool, heads.values())) > 1:
+        notes.warn(f"Read only sheet {name!r} of {path.name}. Save others as files of their own.")
+    return gather(_usable(rows, found, header, place, reading, notes), list(found), place)
 
 
-def _shown(row: list[Any]) -> list[str]:
-    """Cells as text. A workbook keeps 15 digits, so a longer number is written as the rounded one that it is."""
-    return [format(c, ".15g" if abs(c) < 1e15 else ".16e") if type(c) is float else str(c) for c in row]
+def _shown(sheet: CalamineSheet) -> Iterator[list[str]]:
+    """Rows from column A, as text. A workbook keeps 15 digits, so a longer number is written as a rounded one."""
+    margin = [""] * (sheet.start or (0, 0))[1]
+    for row in sheet.iter_rows():
+        cells = [] if row.count("") == len(row) else margin + row
+        yield [format(c, ".15g" if abs(c) < 1e15 else ".16e") if type(c) is float else str(c) for c in cells]
 
 
 def _layout(heads: dict[str, list[list[str]]], source: SourceFile, reading: Reading, notes: Notes) -> Layout:
@@ -135,44 +152,18 @@ def _layout(heads: dict[str, list[list[str]]], source: SourceFile, reading: Read
 
 
 def _usable(
-    rows: Any, skip: int, found: dict[str, int], header: list[str], place: str, reading: Reading, notes: Notes
-) -> Iterator[Cells]:
-    """The wanted cells. Rows are looked at one by one only where a batch of them is not plainly regular."""
-    width, needed, line, spanning, batch = (
-        len(header),
-        max(found.values()) + 1,
-        skip + 1,
-        0,
-        list[list[str]](),
-    )
-    pick = itemgetter(*found.values()) if len(found) > 1 else itemgetter(slice(needed - 1, needed))
-    try:
-        for first in rows:
-            batch.append(first)
-            batch += islice(rows, BATCH_ROWS)
-            spans = hasattr(rows, "line_num") and skip + rows.line_num >= line + len(batch)
-            full = set(map(len, batch)) == {width} and all(map(str.strip, map(itemgetter(needed - 1), batch)))
-            if full and not spans and header not in batch:
-                yield range(line, line := line + len(batch)), list(chain.from_iterable(map(pick, batch)))
-                batch.clear()
-            for row in batch:
-                breaks = spans * (joined := "".join(row)).count("\n")
-                if not joined.strip() or row == header:
-                    notes.leave_out("a repeat of the header" if joined.strip() else "blank")
-                elif len(row) < needed or "".join(row[width:]).strip():
-                    message = f"{place} {line}: {plural(len(row), 'field')} where the table has {width}."
-                    message += " Put double quotes around any text that holds the separator or a line break."
-                    notes.bad_rows(reading.skip_bad_rows, "the wrong number of fields", message)
-                else:
-                    spanning += breaks > 0
-                    yield [line], pick(row)
-                line += 1 + breaks
-            batch.clear()
-    except csv.Error as error:
-        line += len(batch) + "".join(chain(*batch)).count("\n")
-        raise CflError(
-            f"{place} {line}: a quoted field does not end properly ({error}). Double each "
-            "quote inside a field. If quotes in this file are plain text, add --data.quoting false."
-        ) from error
-    if spanning:
-        notes.say(f"Read {plural(spanning, 'row')} with a line break inside quotes.")
+    rows: Rows, found: dict[str, int], header: list[str], place: str, reading: Reading, notes: Notes
+) -> Rows:
+    """The wanted cells of the rows that hold data."""
+    width, last, pick = len(header), max(found.values()), itemgetter(*found.values())
+    for number, row in rows:
+        if not "".join(row).strip():
+            notes.leave_out("blank")
+        elif row == header:
+            notes.leave_out("a repeat of the header")
+        elif len(row) != width and (len(row) <= last or "".join(row[width:]).strip()):
+            message = f"{place} {number}: {plural(len(row), 'field')} where the table has {width}."
+            message += " Put double quotes around any text that holds the separator or a line break."
+            notes.bad_rows(reading.skip_bad_rows, "the wrong number of fields", message)
+        else:
+            yield number, pick(row) if len(found) > 1 else [row[last]]

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from io import StringIO
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from cfl.data.notes import Notes, quoted
 from cfl.data.options import MAX_DOCUMENT_CHARACTERS, MAX_NESTING, Reading
 from cfl.data.readers import plain
-from cfl.data.readers.chunks import Cells, Chunk, SourceFile, find, gather
+from cfl.data.readers.chunks import Chunk, Rows, SourceFile, find, gather
 from cfl.errors import CflError, require
 
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: "", strict=False)
@@ -24,19 +25,11 @@ def read(
     source: SourceFile, text: Iterator[str], reading: Reading, notes: Notes, strict: bool
 ) -> Iterator[Chunk]:
     """With `strict`, a field that none of the first records has is taken to be misnamed."""
-    first, _, more = (start := next(text)).lstrip().partition("\n")
-    try:
-        by_line = DECODER.decode(first) is not None and bool(more.strip())
-    except (ValueError, RecursionError):
-        by_line = bool(
-            re.search(r"(?i)\.(jsonl|ndjson)", source.path.name) and not re.match(r"\[|{\s*$", first)
-        )
+    by_line = _has_a_record_a_line(start := next(text), source.path.name)
     place = f"{source.path}, {'line' if by_line else 'record'}"
     records = (_lines if by_line else _document)(chain([start], text), source, reading, notes)
     head = list(islice(records, PROBE_RECORDS))
-    wanted = {
-        r: n for r, n in reading.columns.items() if any(_field(each, n) is not None for _, each in head)
-    }
+    wanted = {role: name for role, name in reading.columns.items() if _any_has((r for _, r in head), name)}
     if head and strict:
         source.require(reading, wanted, _paths(head[0][1]))
     elif absent := [name for role, name in source.needs(reading).items() if role not in wanted]:
@@ -46,33 +39,41 @@ def read(
     return (replace(chunk, is_json=True) for chunk in chunks)
 
 
-def _rows(
-    records: Records, wanted: dict[str, str], place: str, reading: Reading, notes: Notes
-) -> Iterator[Cells]:
+def _has_a_record_a_line(start: str, name: str) -> bool:
+    """By the file's first line, or, where that is not whole JSON, by its name."""
+    first, _, more = start.lstrip().partition("\n")
+    try:
+        return DECODER.decode(first) is not None and bool(more.strip())
+    except (ValueError, RecursionError):
+        return bool(re.search(r"(?i)\.(jsonl|ndjson)", name) and not re.match(r"\[|{\s*$", first))
+
+
+def _rows(records: Records, wanted: dict[str, str], place: str, reading: Reading, notes: Notes) -> Rows:
     for number, record in records:
-        cells = {role: _field(record, name) for role, name in wanted.items()}
-        for role, value in cells.items():
-            if role == "text" and isinstance(value, list):  # pieces, each a string or an object with a text
-                pieces: list[Any] = [
-                    piece.get("text") if isinstance(piece, dict) else piece for piece in value
-                ]
-                words = all(isinstance(piece, str) and piece.split() == [piece] for piece in value)
-                value = (" " * words).join(pieces) if all(isinstance(p, str) for p in pieces) else value
+        cells = []
+        for role, name in wanted.items():
+            value = _field(record, name)
+            if role == "text" and isinstance(value, list):
+                value = _joined(value)
             if isinstance(value, dict | list):
-                inner = quoted(".".join([wanted[role], *_paths(value)[:1]]))
-                message = (
-                    f"{place} {number}: the {role} is a list or object. Give --data.{role}_column a path"
-                )
-                notes.bad_rows(
-                    reading.skip_bad_rows, "a list or object for a value", f"{message} such as {inner}."
-                )
+                message = f"{place} {number}: the {role} is a list or object. Give --data.{role}_column a "
+                message += f"path such as {quoted('.'.join([name, *_paths(value)[:1]]))}."
+                notes.bad_rows(reading.skip_bad_rows, "a list or object for a value", message)
                 break
-            cells[role] = value = json.dumps(value) if isinstance(value, bool) else value or ""
-            if not value.isascii() and SURROGATE.search(value):
-                cells[role] = SURROGATE.sub("\ufffd", value)
+            cell = json.dumps(value) if isinstance(value, bool) else value or ""
+            if not cell.isascii() and SURROGATE.search(cell):
+                cell = SURROGATE.sub("\ufffd", cell)
                 notes.change("half of a surrogate pair became U+FFFD")
+            cells.append(cell)
         else:
-            yield [number], list(cells.values())
+            yield number, cells
+
+
+def _joined(pieces: list[Any]) -> Any:
+    """A text in pieces, each a string or an object with a text. Bare words get spaces. Any other list stays."""
+    texts: list[Any] = [piece.get("text") if isinstance(piece, dict) else piece for piece in pieces]
+    words = all(isinstance(piece, str) and piece.split() == [piece] for piece in pieces)
+    return (" " if words else "").join(texts) if all(isinstance(text, str) for text in texts) else pieces
 
 
 def _field(value: Any, name: str) -> Any:
@@ -88,12 +89,14 @@ def _field(value: Any, name: str) -> Any:
     return None
 
 
+def _any_has(records: Iterable[Any], name: str) -> bool:
+    return any(_field(record, name) is not None for record in records)
+
+
 def _paths(value: Any) -> list[str]:
     """The names of the fields in a record."""
-    items = (
-        value.items() if isinstance(value, dict) else enumerate(value[:8] if type(value) is list else [], 1)
-    )
-    return [path for key, item in items for path in [f"{key}.{p}" for p in _paths(item)] or [str(key)]]
+    named = dict(enumerate(value[:8], 1)) if type(value) is list else value if type(value) is dict else {}
+    return [path for key, v in named.items() for path in [f"{key}.{p}" for p in _paths(v)] or [str(key)]]
 
 
 def _inside(value: Any) -> list[Any]:
@@ -119,9 +122,8 @@ def _decode(text: str, place: str, line: int) -> list[Any]:
 
 def _lines(text: Iterable[str], source: SourceFile, reading: Reading, notes: Notes) -> Records:
     place = f"{source.path}, line"
-    for number, line in enumerate(
-        chain.from_iterable(map(StringIO, plain.whole_lines(text, source.path))), 1
-    ):
+    lines = chain.from_iterable(map(StringIO, plain.whole_lines(text, source.path)))
+    for number, line in enumerate(lines, 1):
         try:
             notes.leave_out("blank", not (values := _decode(line, place, number)))
             yield from ((number, value) for value in values)
@@ -131,46 +133,39 @@ def _lines(text: Iterable[str], source: SourceFile, reading: Reading, notes: Not
 
 
 def _document(text: Iterable[str], source: SourceFile, reading: Reading, notes: Notes) -> Records:
-    blocks, size, place = [], 0, f"{source.path}, line"
-    for block in text:
-        blocks.append(block)
-        limit = f"one JSON value of more than {MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit"
-        size += len(block)
-        require(
-            size <= MAX_DOCUMENT_CHARACTERS, f"{source.path} is {limit}. Save it as JSON Lines or Parquet."
-        )
-    try:
-        blocks = _decode("".join(blocks), place, 1)
-    except json.JSONDecodeError as error:
-        raise CflError(
-            f"{place} {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
-        ) from None
-    document = blocks[0] if len(blocks) == 1 else blocks
+    document, path = _parsed_whole(text, source.path), source.path
     document = _field(document, reading.records_path) if reading.records_path else document
-    require(
-        isinstance(document, dict | list),
-        f"{source.path} must hold an array of records (--data.records_path).",
-    )
+    require(isinstance(document, dict | list), f"{path} must hold an array of records (--data.records_path).")
     if isinstance(document, dict) and (records := _tabular(document, reading)) is not None:
         return enumerate(records, 1)
-    is_flat = type(document) is list and any(
-        _field(each, reading.text_column) is not None for each in document
-    )
-    arrays = [] if is_flat else list(_arrays(document, source.needs(reading).values()))
+    if isinstance(document, list) and _any_has(document, reading.text_column):
+        return enumerate(document, 1)
+    arrays = list(_arrays(document, source.needs(reading).values()))
     if len(arrays) > 1:
-        notes.warn(
-            f"Joined {len(arrays):,} arrays in {source.path.name}. To choose, give --data.records_path."
-        )
-    lists = (
-        [document] if type(document) is list else [part for part in _inside(document) if type(part) is list]
-    )
-    return enumerate(chain(*arrays or [max(lists, key=len, default=[document])]), 1)
+        notes.warn(f"Joined {len(arrays):,} arrays in {path.name}. To choose, give --data.records_path.")
+    lists = [document] if type(document) is list else [v for v in document.values() if type(v) is list]
+    return enumerate(chain(*arrays) if arrays else max(lists, key=len, default=[document]), 1)
+
+
+def _parsed_whole(text: Iterable[str], path: Path) -> Any:
+    limit = f"is one JSON value of more than {MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit"
+    blocks, size = [], 0
+    for block in text:
+        blocks.append(block)
+        size += len(block)
+        require(size <= MAX_DOCUMENT_CHARACTERS, f"{path} {limit}. Save it as JSON Lines or Parquet.")
+    try:
+        values = _decode("".join(blocks), f"{path}, line", 1)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        raise CflError(f"{where}: not valid JSON ({error.msg}).") from None
+    return values[0] if len(values) == 1 else values
 
 
 def _arrays(value: Any, names: Iterable[str]) -> Iterator[list[Any]]:
     """The outermost arrays, or objects of objects, whose records have every one of the named fields."""
     records = [each for each in _inside(value) if type(value) is list or type(each) is dict]
-    if all(any(_field(record, name) is not None for record in records) for name in names):
+    if all(_any_has(records, name) for name in names):
         yield records
     else:
         yield from chain.from_iterable(_arrays(each, names) for each in _inside(value))
@@ -194,9 +189,8 @@ def _tabular(document: dict[str, Any], reading: Reading) -> Iterable[Any] | None
 
 def _leaf(user: str, lists: Any) -> Iterator[dict[str, Any]]:
     """A record for each `x` of one user in LEAF's JSON (Caldas et al., 2018), with which `tenth` of them it is in."""
-    require(
-        type(xs := _field(lists, "x")) is list, f"LEAF's JSON has no list named x for user {quoted(user)}."
-    )
+    xs = _field(lists, "x")
+    require(type(xs) is list, f"LEAF's JSON has no list named x for user {quoted(user)}.")
     aligned = {name: items for name, items in lists.items() if type(items) is list and len(items) == len(xs)}
     for index, x in enumerate(xs):
         if isinstance(x, list) and all(isinstance(words, list) for words in x):  # Reddit: sequences of words

@@ -35,9 +35,8 @@ def resolve(source: str, notes: Notes) -> list[SourceFile]:
     found = any(os.path.isfile(match) or os.path.isdir(match) for match in matches)
     require(found, f"--data.source {source} matches no file (looked from {Path.cwd()}). {remedy}")
     root = path if path.is_dir() else Path(*path.parts[: [*map(glob.has_magic, path.parts)].index(True)])
-    files = {
-        f.resolve(): f for match in matches for f in (_folder(match, notes) if match.is_dir() else [match])
-    }
+    every = (file for match in matches for file in (_folder(match, notes) if match.is_dir() else [match]))
+    files = {file.resolve(): file for file in every}
     require(files, f"--data.source {source} holds no Parquet, Arrow, CSV, TSV or JSON file, and no workbook.")
     return [SourceFile(file, dict(_constants(file.relative_to(root)))) for file in files.values()]
 
@@ -79,10 +78,9 @@ def _hub(source: str, notes: Notes) -> list[SourceFile]:
     try:
         splits = datasets.load_dataset(*name.split(":", 1), **({"revision": revision} if revision else {}))
     except Exception as error:  # its builders raise errors of many kinds, some of which quote a row
-        cause, remedy = private(" ".join(str(error).split())[:300]), "Check the network, and the name"
-        raise CflError(
-            f"Cannot load --data.source hf:{source}: {cause} {remedy}: hf:NAME:CONFIG@REVISION."
-        ) from None
+        cause = private(" ".join(str(error).split())[:300])
+        remedy = "Check the network, and the name: hf:NAME:CONFIG@REVISION."
+        raise CflError(f"Cannot load --data.source hf:{source}: {cause} {remedy}") from None
     files = {
         str(key): [f["filename"] for f in part.cache_files] or [tables.store(part)]
         for key, part in splits.items()
@@ -98,9 +96,8 @@ def read(source: SourceFile, reading: Reading, notes: Notes, strict: bool = True
         # By its descriptor, so that xopen goes by the content and not by the name. pzstd starts its own way.
         with open(os.open(source.path, os.O_RDONLY), "rb") as raw:
             packing: Any = "zst" if raw.peek(4).startswith(b"P*M\x18") else None
-            for chunk in _by_format(
-                source, xopen(raw, "rb", threads=0, format=packing), reading, notes, strict
-            ):
+            file = xopen(raw, "rb", threads=0, format=packing)
+            for chunk in _by_format(source, file, reading, notes, strict):
                 for role in reading.columns.keys() - chunk.columns:
                     value = [*source.constants.values()][find(reading.columns[role], source.constants) or 0]
                     chunk.columns[role] = pa.repeat(pa.scalar(value, pa.large_string()), len(chunk.numbers))

@@ -27,13 +27,12 @@ def read(
     require((table.metadata if stored else table).num_rows <= MAX_ROWS, f"{source.path} {TOO_MANY_ROWS}")
     leaves = list(_leaves(table.schema_arrow if stored else table.schema))
     names = [".".join(path) for path in leaves]
-    paths = {
-        r: leaves[at] for r, n in reading.columns.items() if (at := find(n, names, len(names))) is not None
-    }
+    places = {role: find(name, names, len(names)) for role, name in reading.columns.items()}
+    paths = {role: leaves[place] for role, place in places.items() if place is not None}
     source.require(reading, paths, names)
     tops = sorted({path[0] for path in paths.values()})
     for batch in table.iter_batches(CHUNK_ROWS, columns=tops) if stored else table.to_batches(CHUNK_ROWS):
-        columns = {role: _column(batch, path, role, source, notes) for role, path in paths.items()}
+        columns = {role: _column(batch, path, role, source.path, notes) for role, path in paths.items()}
         yield Chunk(columns, f"{source.path}, row", np.arange(done + 1, (done := done + len(batch)) + 1))
 
 
@@ -44,32 +43,24 @@ def _leaves(fields: Iterable[pa.Field], *above: str) -> Iterator[tuple[str, ...]
         yield from _leaves(field.type, *path) if pa.types.is_struct(field.type) else [path]
 
 
-def _column(
-    batch: pa.RecordBatch, path: tuple[str, ...], role: str, source: SourceFile, notes: Notes
-) -> pa.Array:
+def _column(batch: pa.RecordBatch, path: tuple[str, ...], role: str, file: Path, notes: Notes) -> pa.Array:
     array = pc.struct_field(batch[path[0]], list(path[1:])) if path[1:] else batch[path[0]]
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     if floating := pa.types.is_floating(kind := array.type):
         array = pc.if_else(pc.is_nan(array), None, array)
-    if role == "time" and (
-        floating or pa.types.is_integer(kind) or str(kind).startswith(("timestamp", "date"))
-    ):
+    dated = pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+    if role == "time" and (floating or pa.types.is_integer(kind) or dated):
         return array
-    if (
-        floating and pc.all(pc.equal(pc.floor(array), array)).as_py()
-    ):  # as pandas keeps ids beside a missing one
-        if (largest := pc.max(pc.abs(array)).as_py()) >= 2 ** (
-            53 if kind.bit_width == 64 else 24
-        ) and role == "device":
+    if floating and pc.all(pc.equal(pc.floor(array), array)).as_py():  # as pandas keeps ids beside a gap
+        largest = pc.max(pc.abs(array)).as_py()
+        if role == "device" and largest >= 2 ** (53 if kind.bit_width == 64 else 24):
             notes.warn(ROUNDED_IDS)
         array = array.cast(pa.int64()) if largest < 2**63 else array
     array = pa.array([v and str(v) for v in array.to_pylist()]) if isinstance(kind, pa.UuidType) else array
     try:
         (array := array.cast(pa.large_string())).validate(full=True)  # Parquet does not check its UTF-8
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        message = (
-            f"{source.path}: column {'.'.join(path)!r} holds {kind}, which cannot be read as UTF-8 text."
-        )
+        message = f"{file}: column {'.'.join(path)!r} holds {kind}, which cannot be read as UTF-8 text."
         raise CflError(f"{message} Convert it, or choose another --data.{role}_column.") from None
     return array
 
@@ -78,20 +69,13 @@ def store(table: Any) -> str:
     """Save a table in the cache under a hash of its content, and return the file's path."""
     sink = pa.BufferOutputStream()
     pq.write_table(_to_arrow(table).replace_schema_metadata(None), sink, compression="zstd")
-    name, content = Path("table.parquet"), sink.getvalue()
-    return str(
-        cached("tables", xxhash.xxh3_128_hexdigest(content), lambda f: (f / name).write_bytes(content)) / name
-    )
+    name, key = "table.parquet", xxhash.xxh3_128_hexdigest(content := sink.getvalue())
+    return str(cached("tables", key, lambda folder: (folder / name).write_bytes(content)) / name)
 
 
 def _to_arrow(table: Any) -> pa.Table:
     if type(table).__module__.startswith("datasets.") and isinstance(table, dict):
-        parts = {name: _to_arrow(part) for name, part in table.items()}.items()
-        named = (
-            t if "split" in t.column_names else t.append_column("split", pa.repeat(n, len(t)))
-            for n, t in parts
-        )
-        return pa.concat_tables(named)
+        return pa.concat_tables(_with_split(_to_arrow(part), name) for name, part in table.items())
     if type(table).__module__.startswith("datasets.") and hasattr(table, "__len__"):
         return table.with_format("arrow")[:]
     if hasattr(table, "reset_index") and hasattr(table, "columns"):
@@ -100,6 +84,10 @@ def _to_arrow(table: Any) -> pa.Table:
     kinds = "a path, a pandas or Arrow table or a datasets.Dataset"
     require(hasattr(table, "__arrow_c_stream__"), f"data.source must be {kinds}, not {type(table).__name__}.")
     return pa.table(table)
+
+
+def _with_split(part: pa.Table, name: str) -> pa.Table:
+    return part if "split" in part.column_names else part.append_column("split", pa.repeat(name, len(part)))
 
 
 def _series(values: Any) -> pa.Array:
