@@ -144,7 +144,7 @@ def _document(text: Iterable[str], source: SourceFile, reading: Reading, notes: 
     if len(arrays) > 1:
         notes.warn(f"Joined {len(arrays):,} arrays in {path.name}. To choose, give --data.records_path.")
     lists = [document] if type(document) is list else [v for v in document.values() if type(v) is list]
-    return enumerate(chain(*arrays) if arrays else max(lists, key=len, default=[document]), 1)
+    return enumerate(chain(*arrays or [max(lists, key=len, default=[document])]), 1)
 
 
 def _parsed_whole(text: Iterable[str], path: Path) -> Any:
@@ -158,7 +158,7 @@ def _parsed_whole(text: Iterable[str], path: Path) -> Any:
         values = _decode("".join(blocks), f"{path}, line", 1)
     except json.JSONDecodeError as error:
         where = f"{path}, line {error.lineno}, column {error.colno}"
-        raise CflError(f"{where}: not valid JSON ({error.msg}).") from None
+        raise CflError(f"{where}: not valid JSON ({error.msg}). Mend it there, or export it again.") from None
     return values[0] if len(values) == 1 else values
 
 
