@@ -1,13 +1,14 @@
 """`compare` on three corpora, for a masked and a causal LM, and once under privacy: one table of defences.
 
-    python -m benchmarks.defence_study --commits commits.parquet --chat chat.parquet --hours 4
+    python -m benchmarks.defence_study --commits commits.parquet --chat chat.parquet --runs 36
 
-The hours are shared evenly among the comparisons. The same command continues, and more hours build on the runs done.
+The same command continues, and more runs build on those done. The table holds every comparison that has a verdict.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,35 +16,69 @@ from typing import Any
 import pandas as pd
 
 import cfl
+from cfl.metrics.held_out import HeldOut
+from cfl.metrics.repeats import Interval, difference
+from cfl.report.verdict.results import Results, held_out
+from cfl.runs.comparison import Comparison
 
-CHAT = {"data.start": "2015-08-01", "data.window_length": "6w", "data.test_length": "8d"}
 # A scratch model in place of configs/commits.yaml's pretrained one, which is for masked text only.
 CAUSAL = {"model": "CausalLM", "model.name": "scratch:micro", "data.cut_vocabulary": False}
 PRIVATE = {"clip_norm": 0.5, "epsilon": 4, "noise_cohort_size": 5000, "population": 1_000_000, "delta": 1e-7}
+SEEDS = (1, 2, 3)
 
 
 def comparisons(commits: Path | None, chat: Path | None) -> dict[str, list[Any]]:
     """Each one's config files and keys. A corpus that is not given is left out."""
     found: dict[str, list[Any]] = {
         "synthetic-masked": ["configs/alexa_like.yaml"],
-        "synthetic-causal": ["configs/next_word.yaml"],
-        "synthetic-private": ["configs/alexa_like.yaml", {"privacy": PRIVATE}],
+        "synthetic-causal": ["configs/next_word.yaml", "configs/studies/defences_next_word.yaml"],
     }
-    for name, source, keys in (("commits", commits, {}), ("chat", chat, CHAT)):
+    for name, source in (("commits", commits), ("chat", chat)):
         if source:
-            found[f"{name}-masked"] = ["configs/commits.yaml", {"data.source": source, **keys}]
-            found[f"{name}-causal"] = [*found[f"{name}-masked"], CAUSAL]
-    return found
+            layers = ["configs/commits.yaml", f"configs/studies/defences_{name}.yaml", {"data.source": source}]
+            found |= {f"{name}-masked": layers, f"{name}-causal": [*layers, CAUSAL]}
+    return found | {"synthetic-private": [*found["synthetic-causal"], {"privacy": PRIVATE}]}
 
 
-def rows(name: str, verdict: cfl.Verdict) -> Iterator[dict[str, Any]]:
-    """Each candidate against no defence, in nats. Only the finalists have test figures."""
+def test_others(verdict: cfl.Verdict, names: list[str]) -> None:
+    """Run these candidates on the finalists' first seeds too, at their best point on validation rows."""
+    keys = {"warmup.seed": 0, "baseline": False, "attribution.enabled": False, "wandb.mode": "disabled"}
     for each in verdict.candidates:
-        row = {"comparison": name, "forgetting": verdict.forgetting, "candidate": each["name"]}
-        row |= {"status": each["status"], "seeds": each.get("seeds"), "settings": each.get("settings")}
+        for seed in SEEDS if each["name"] in names and each["status"] == "tuned only" else ():
+            out_dir = verdict.path.parent / "others" / verdict.path.name / f"{each['name']},seed{seed}"
+            cfl.fit([verdict.path / "tuned" / f"{each['name']}.yaml", keys], seed=seed, out_dir=out_dir)
+
+
+def test_rows(results: Results, name: str) -> dict[int, HeldOut]:
+    """By seed."""
+    for point in results.record.finalists or ():
+        if point.candidate == name:
+            return dict(zip(results.seeds("confirm", point), results.all_rows("confirm", point), strict=True))
+    done = sorted((results.path.parent / "others" / results.path.name).glob(f"{name},seed*/summary.json"))
+    runs = [cfl.load_run(path.parent) for path in done]
+    return {run.config["seed"]: held_out(run, "device_losses") for run in runs}
+
+
+def columns(name: str, found: Interval) -> dict[str, float]:
+    return {name: found.value, f"{name}_ci95": found.margin()}
+
+
+def rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Each defence against no defence and against replay, in nats, paired by seed and by device."""
+    results, verdict = Results(path, Comparison.load(path)), json.loads((path / "verdict.json").read_text())
+    tested = {each["name"]: test_rows(results, each["name"]) for each in verdict["candidates"]}
+    for each in verdict["candidates"]:
+        ours = tested[each["name"]]
+        row = {"comparison": path.name, "forgetting": verdict["forgetting"], "candidate": each["name"]}
+        row |= {key: each.get(key) for key in ("status", "tuning_runs", "settings")} | {"seeds": len(ours)}
         row |= {f"validation_{part}": value for part, value in each.get("validation", {}).items()}
-        for key in ("old", "next", "against_forgetting"):
-            row |= {key: found["value"], f"{key}_ci95": found["ci95"]} if (found := each.get(key)) else {}
+        for other, suffix in (("none", ""), ("replay", "_against_replay")):
+            seeds = sorted(ours.keys() & tested[other].keys()) if other != each["name"] else []
+            pair = [ours[seed] for seed in seeds], [tested[other][seed] for seed in seeds]
+            row |= columns(f"old{suffix}", difference(*pair, "old"))
+            row |= columns(f"next{suffix}", difference(*pair, "next"))
+        if found := each.get("against_forgetting"):
+            row |= {"against_forgetting": found["value"], "against_forgetting_ci95": found["ci95"]}
         yield row
 
 
@@ -55,15 +90,19 @@ def main() -> None:
         "--commits", type=Path, help="Commit subjects from 2014 on: see scripts/git_corpus.py."
     )
     parser.add_argument("--chat", type=Path, help="Free Code Camp's public Gitter messages of 2015 and 2016.")
-    parser.add_argument("--hours", type=float, default=4.0)
+    parser.add_argument("--runs", type=int, default=36, help="The budget of each comparison.")
+    parser.add_argument("--also", nargs="*", default=["replay"], help="Tested even if they are no finalists.")
+    parser.add_argument("--only", nargs="*", help="Some of the comparisons, such as chat-causal.")
+    parser.add_argument("--jobs", type=int)
     parser.add_argument("--out_dir", type=Path, default=Path("runs/defence_study"))
     options = parser.parse_args()
-    planned, table = comparisons(options.commits, options.chat), []
-    for name, layers in planned.items():
-        budget = {"minutes": 60 * options.hours / len(planned)}
-        print(name, verdict := cfl.compare(layers, out_dir=options.out_dir / name, compare=budget), sep="\n")
-        table += rows(name, verdict)
-        pd.DataFrame(table).to_csv(options.out_dir / "defences.csv", index=False)
+    for name, layers in comparisons(options.commits, options.chat).items():
+        if options.only is None or name in options.only:
+            keys = {"out_dir": options.out_dir / name, "compare": {"runs": options.runs}}
+            print(name, verdict := cfl.compare(layers, jobs=options.jobs, **keys), sep="\n")
+            test_others(verdict, options.also)
+    table = [row for path in sorted(options.out_dir.glob("*/verdict.json")) for row in rows(path.parent)]
+    pd.DataFrame(table).round(4).to_csv(options.out_dir / "defences.csv", index=False)
 
 
 if __name__ == "__main__":
