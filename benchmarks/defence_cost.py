@@ -31,6 +31,10 @@ VARIANTS = {
     "none": {},
     **{name: {"defences": [name]} for name in DEFENCES.names},
     "server schedule": {"federated.server_schedule": {"class_path": "ExponentialLR", "gamma": 0.99}},
+    "replay share 0.25": {
+        "replay": {"class_path": "ApproximateUniform", "size": 20},
+        "federated.replay_share": 0.25,
+    },
     "drop-out 0.2": {"federated.drop_out": 0.2},
     "privacy": {"privacy.clip_norm": 0.01, "privacy.noise_multiplier": 1.0},
 }

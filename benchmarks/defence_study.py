@@ -35,12 +35,16 @@ def comparisons(commits: Path | None, chat: Path | None) -> dict[str, list[Any]]
     }
     for name, source in (("commits", commits), ("chat", chat)):
         if source:
-            layers = ["configs/commits.yaml", f"configs/studies/defences_{name}.yaml", {"data.source": source}]
+            layers = [
+                "configs/commits.yaml",
+                f"configs/studies/defences_{name}.yaml",
+                {"data.source": source},
+            ]
             found |= {f"{name}-masked": layers, f"{name}-causal": [*layers, CAUSAL]}
     return found | {"synthetic-private": [*found["synthetic-causal"], {"privacy": PRIVATE}]}
 
 
-def test_others(verdict: cfl.Verdict, names: list[str]) -> None:
+def run_others(verdict: cfl.Verdict, names: list[str]) -> None:
     """Run these candidates on the finalists' first seeds too, at their best point on validation rows."""
     keys = {"warmup.seed": 0, "baseline": False, "attribution.enabled": False, "wandb.mode": "disabled"}
     for each in verdict.candidates:
@@ -49,8 +53,7 @@ def test_others(verdict: cfl.Verdict, names: list[str]) -> None:
             cfl.fit([verdict.path / "tuned" / f"{each['name']}.yaml", keys], seed=seed, out_dir=out_dir)
 
 
-def test_rows(results: Results, name: str) -> dict[int, HeldOut]:
-    """By seed."""
+def rows_by_seed(results: Results, name: str) -> dict[int, HeldOut]:
     for point in results.record.finalists or ():
         if point.candidate == name:
             return dict(zip(results.seeds("confirm", point), results.all_rows("confirm", point), strict=True))
@@ -66,7 +69,7 @@ def columns(name: str, found: Interval) -> dict[str, float]:
 def rows(path: Path) -> Iterator[dict[str, Any]]:
     """Each defence against no defence and against replay, in nats, paired by seed and by device."""
     results, verdict = Results(path, Comparison.load(path)), json.loads((path / "verdict.json").read_text())
-    tested = {each["name"]: test_rows(results, each["name"]) for each in verdict["candidates"]}
+    tested = {each["name"]: rows_by_seed(results, each["name"]) for each in verdict["candidates"]}
     for each in verdict["candidates"]:
         ours = tested[each["name"]]
         row = {"comparison": path.name, "forgetting": verdict["forgetting"], "candidate": each["name"]}
@@ -100,7 +103,7 @@ def main() -> None:
         if options.only is None or name in options.only:
             keys = {"out_dir": options.out_dir / name, "compare": {"runs": options.runs}}
             print(name, verdict := cfl.compare(layers, jobs=options.jobs, **keys), sep="\n")
-            test_others(verdict, options.also)
+            run_others(verdict, options.also)
     table = [row for path in sorted(options.out_dir.glob("*/verdict.json")) for row in rows(path.parent)]
     pd.DataFrame(table).round(4).to_csv(options.out_dir / "defences.csv", index=False)
 

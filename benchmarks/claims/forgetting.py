@@ -15,7 +15,14 @@ ALMOST_NONE = 0.02
 
 
 def contrasts(windows):
-    """`windows` has a row for each setting, seed and test window, with its fgt, final_loss and rcp."""
+    """`windows` has a row for each setting, seed and test window, with its fgt, final_loss and rcp.
+
+    A study with one buffer size has no F2, and one without a static run has no contrast of RCP.
+    """
+    return (each for each in _contrasts(windows) if each[2].notna().any())
+
+
+def _contrasts(windows):
     fgt, loss, rcp = (
         {
             name: rows.pivot(index="seed", columns="window", values=key)
@@ -23,7 +30,8 @@ def contrasts(windows):
         }
         for key in ("fgt", "final_loss", "rcp")
     )
-    small, middle, large = sorted({int(name.split("N=")[1]) for name in fgt if "N=" in name})
+    sizes = sorted({int(name.split("N=")[1]) for name in fgt if "N=" in name})
+    small, middle, large = sizes if sizes[1:] else sizes * 3
     at = {kind: f"{kind} N={middle}" for kind in (NAIVE, APPROXIMATE, PROPORTION)}
 
     for name, kind in product((NONE, REGULARISED), at):
@@ -34,9 +42,10 @@ def contrasts(windows):
     pooled = {
         n: sum(fgt[f"{kind} N={n}"].pooled for kind in sized) / len(sized) for n in (small, middle, large)
     }
-    yield "F2", f"pooled FgT: N={small} is below no memory", fgt[NONE].pooled - pooled[small]
-    for size in (small, large):
-        yield "F2", f"pooled FgT: N={size} is above N={middle}", pooled[size] - pooled[middle]
+    if sizes[1:]:
+        yield "F2", f"pooled FgT: N={small} is below no memory", fgt[NONE].pooled - pooled[small]
+        for size in (small, large):
+            yield "F2", f"pooled FgT: N={size} is above N={middle}", pooled[size] - pooled[middle]
 
     for better, worse in ((APPROXIMATE, PROPORTION), (PROPORTION, NAIVE)):
         yield "F3", f"pooled FgT: {better} is below {worse}", fgt[at[worse]].pooled - fgt[at[better]].pooled

@@ -1,5 +1,6 @@
 """A claim is a set of contrasts. Each has one value a seed, and the claim says that its mean is above zero."""
 
+import math
 import sys
 
 import pandas as pd
@@ -9,15 +10,19 @@ from cfl.report.stats import Estimate
 HOLDS, FAILS, NOISE = "holds", "does not hold", "within noise"
 
 
-def judge(contrasts):
-    """A table of (claim, what is said, values by seed), with each 95 % interval and what it shows."""
+def judge(contrasts, device_errors=None):
+    """A table of (claim, what is said, values by seed), with each 95 % interval and what it shows.
+
+    `device_errors` has, by what is said, the standard error that test devices add where all seeds share them.
+    """
     rows = []
     for claim, says, values in contrasts:
         found = Estimate.of(values)
         if found.n < 2:
             sys.exit(f"{claim} needs two seeds or more for “{says}”. Finish the sweep, and report it again.")
-        verdict = (HOLDS if found.mean > 0 else FAILS) if found.clear else NOISE
-        rows.append((claim, says, found.n, found.mean, found.margin, verdict))
+        margin = math.hypot(found.margin, 0 if device_errors is None else 1.96 * device_errors.get(says, 0))
+        verdict = (HOLDS if found.mean > 0 else FAILS) if abs(found.mean) > margin else NOISE
+        rows.append((claim, says, found.n, found.mean, margin, verdict))
     return pd.DataFrame(rows, columns=["claim", "says", "seeds", "by", "ci95", "verdict"])
 
 

@@ -27,7 +27,6 @@ from cfl.attribution.windows import WindowProbes
 from cfl.callbacks.base import Callback, LiveRun
 from cfl.callbacks.by_device import DeviceSplit
 from cfl.engines.jobs import Round
-from cfl.federated.evaluation import mask_keys
 from cfl.federated.loop import Simulation
 from cfl.metrics.blame import named
 from cfl.metrics.held_out import HeldOut
@@ -63,12 +62,14 @@ class FederatedAttribution(Callback):
 
     def _size(self) -> int:
         engine = self.simulation.engine
-        return self.config.probe_rows(sum(map(torch.numel, engine.task.parameters())), len(mask_keys(engine)))
+        masks = len(engine.task.test_keys(engine.data))
+        return self.config.probe_rows(sum(map(torch.numel, engine.task.parameters())), masks)
 
     def _prepare(self, run: LiveRun, sizes: Mapping[int, int]) -> None:
         """Draw a probe of each of these windows, with at most so many rows."""
         config, engine = self.config, self.simulation.engine
-        self.probes = WindowProbes(engine, run.ranks, run.state.losses.held_out(), sizes, mask_keys(engine))
+        keys = engine.task.test_keys(engine.data)
+        self.probes = WindowProbes(engine, run.ranks, run.state.losses.held_out(), sizes, keys)
         numbers, self.groups = pd.factorize(np.array([group_of(name) for name in run.weights.tensors]))
         # Devices' shares and saved steps come with no error, and a run of format 1 keeps the rule it began with.
         strict = config.by_device or config.save_steps or run.state.draws_by_number

@@ -138,7 +138,9 @@ class Assembly:
             from cfl.callbacks.worst_windows import WorstWindows
 
             run, rounds = self.simulation, config.federated.rounds_per_window
-            path_bytes = 4 * sum(run.weights.sizes) * rounds * run.partition.windows
+            path_bytes = (
+                sum(each.nbytes for each in run.weights.tensors.values()) * rounds * run.partition.windows
+            )
             watcher = WorstWindows if config.attribution.keeps_path(path_bytes) else FederatedAttribution
             callbacks.append(watcher(config.attribution, run))
         if config.attribution.words and self.ranks.is_rank_zero:

@@ -19,10 +19,6 @@ ROWS_AT_ONCE = 2**14
 """Progress is shown between pieces of this many rows."""
 
 
-def mask_keys(engine: Engine) -> list[int | None]:
-    return engine.task.test_keys(engine.data)
-
-
 @dataclass
 class Losses(Stateful):
     """The loss sum of every held-out example at every checkpoint so far, in the order of `index.rows`."""

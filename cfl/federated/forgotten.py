@@ -9,7 +9,7 @@ import pandas as pd
 
 from cfl.data.text import TextData
 from cfl.engines.base import Engine
-from cfl.federated.evaluation import Losses, mask_keys
+from cfl.federated.evaluation import Losses
 from cfl.metrics.blame import changes_by_label
 from cfl.metrics.held_out import HeldOut
 from cfl.runtime.stateful import overrides
@@ -27,7 +27,7 @@ def word_table(
     own_batches = type(task).make_batch.__module__.partition(".")[0] != "cfl"
     if own_batches or not isinstance(data, TextData) or overrides(data, TextData, "batch"):
         return None  # nothing says which word a term of a user's own batch belongs to
-    words = np.concatenate([task.words(data, losses.index.rows, key) for key in mask_keys(engine)])
+    words = np.concatenate([task.words(data, losses.index.rows, key) for key in task.test_keys(data)])
     items = _items(losses.held_out(), rows).assign(label=words, change=last - best, count=1)
     table = changes_by_label(items[items.change.notna() & (items.label != "")], forgotten, min_devices)
     return table.rename(columns={"label": "word"})

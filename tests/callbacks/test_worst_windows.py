@@ -38,7 +38,7 @@ def test_they_share_the_rows_of_all_probes(tmp_path, monkeypatch, windows, sizes
 
 def test_every_window_is_followed_by_device_or_where_the_path_is_too_large(tmp_path, monkeypatch):
     by_device = drifting(tmp_path / "devices", WORST | {"by_device": True})
-    monkeypatch.setattr(settings, "PATH_BYTES", 4 * 4 - 1)
+    monkeypatch.setattr(settings, "PATH_BYTES", 8 * 4 - 1)
     for run in (by_device, drifting(tmp_path / "large")):
         assert run.table("attribution_fgt").probe.tolist() == [1, 2, 3, 4]
 

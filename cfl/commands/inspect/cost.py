@@ -27,6 +27,8 @@ SERVER_PASSES = 10
 """What a round or a warm-up step does with the flat weights, in copies of them."""
 PASSES_PER_ROUND = 1.3
 """Over each probe, under the adaptive rule."""
+PATH_SHARE = 0.8
+"""The part of the path that lies after a forgotten window's best checkpoint."""
 NOTE = (
     "The time is scaled up from a short trial here, in one process. It counts warm-up even if that is cached, "
     "and leaves out what defences compute."
@@ -101,6 +103,8 @@ def _seconds(config: FitConfig, engine: Engine, load: Load) -> dict[str, float]:
         passes *= 3 if config.attribution.by_device or config.attribution.save_steps else 1
         attribution = (partition.windows - 1) * settings.rounds_per_window * passes * rows * masks * each
         attribution += rounds * config.attribution.by_device
+        if _path_bytes(config, engine):  # a defended run seldom forgets, and then follows one small probe
+            attribution *= PATH_SHARE / (1 + (config.baseline and is_defended(config)))
     return {
         "warm-up": math.ceil(warmed / batch) * (_each(warm_up, 16) + server) if warmed else 0.0,
         "rounds": rounds,
@@ -135,6 +139,12 @@ def _trained_bytes(engine: Engine) -> int:
     return sum(each.nbytes for each in engine.weights.tensors.values())
 
 
+def _path_bytes(config: FitConfig, engine: Engine) -> int:
+    """What attribution keeps on disk until the run ends."""
+    size = _trained_bytes(engine) * config.federated.rounds_per_window * engine.data.partition.windows
+    return size * config.attribution.keeps_path(size)
+
+
 def _memory(config: FitConfig, engine: Engine) -> dict[str, float]:
     data: Any = engine.data
     model, trained = sum(each.nbytes for each in engine.task.parameters()), _trained_bytes(engine)
@@ -156,7 +166,7 @@ def _disk(config: FitConfig, engine: Engine) -> dict[str, float]:
         "data cache": _bytes(getattr(engine.data, "cache_folders", [])),
         "warm-up cache": trained * bool(config.warmup.epochs),
         "run folder": trained,
-        "checkpoints": 2 * trained * _server_copies(config),
+        "checkpoints": 2 * trained * _server_copies(config) + _path_bytes(config, engine),
     }
 
 

@@ -101,11 +101,13 @@ def test_the_page_opens_with_the_verdict_and_is_not_overwritten_by_report(drifti
 def test_the_study_has_seven_sound_configs_and_a_row_for_each_candidate(drifting):
     planned = defence_study.comparisons(Path("commits.parquet"), Path("chat.parquet"))
     models = [load_comparison(layers).model.class_path for layers in planned.values()]
-    assert (models.count("MaskedLM"), models.count("CausalLM")) == (4, 3)
-    rows = {row["candidate"]: row for row in defence_study.rows("toy", drifting)}
-    assert (
-        rows["WindowAverage"]["old"] < 0 < rows["WindowAverage"]["old_ci95"] and "old" not in rows["replay"]
-    )
+    assert (models.count("MaskedLM"), models.count("CausalLM")) == (3, 4)
+    defence_study.run_others(drifting, ["replay"])
+    rows = {row["candidate"]: row for row in defence_study.rows(drifting.path)}
+    average, replay = rows["WindowAverage"], rows["replay"]
+    stated = next(each["old"] for each in drifting.candidates if each["name"] == "WindowAverage")
+    assert (average["old"], average["old_ci95"]) == (stated["value"], stated["ci95"])
+    assert replay["seeds"] == 3 and replay["old"] == pytest.approx(-rows["none"]["old_against_replay"])
 
 
 def test_tuning_never_reads_a_test_row(drifting, tmp_path):

@@ -1,0 +1,75 @@
+"""The FgT claims again, by cross-fitted FgT on every test row.
+
+python -m benchmarks.claims.sharper SWEEP_DIR OUT_DIR
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.claims import forgetting
+from benchmarks.claims.verdicts import by_claim, judge
+from cfl.report import strategies
+from cfl.report.sources import find_runs
+from cfl.report.verdict.results import held_out
+
+REWEIGHTINGS = 50
+
+
+def measured(runs):
+    """A row for each setting, seed and window, from (setting, seed, its held-out rows)."""
+    rows = []
+    for setting, seed, test in runs:
+        for window in (*range(1, test.last + 1), None):
+            values = test.crossfit(window).value, test.means(window)[-1]
+            rows.append((setting, seed, str(window or "pooled"), *values))
+    table = pd.DataFrame(rows, columns=["setting", "seed", "window", "fgt", "final_loss"])
+    static = table[table.setting == "static"].set_index(["seed", "window"]).final_loss.rename("static")
+    return table.assign(
+        rcp=100 * np.expm1(table.final_loss - table.join(static, on=["seed", "window"]).static)
+    )
+
+
+def device_errors(runs):
+    """Each contrast's spread when the test devices get random weights, as in Rubin's Bayesian bootstrap."""
+    draw, means = np.random.default_rng(0), []
+    for _ in range(REWEIGHTINGS):
+        devices = runs[0][2].devices
+        weights = draw.exponential(size=devices.max() + 1)[devices]
+        weighted = [
+            (*run[:2], replace(run[2], sums=run[2].sums * weights, counts=run[2].counts * weights))
+            for run in runs
+        ]
+        means.append({says: values.mean() for _, says, values in forgetting.contrasts(measured(weighted))})
+    return pd.DataFrame(means).std()
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.claims.sharper", description=__doc__.splitlines()[0]
+    )
+    parser.add_argument("sweep", type=Path)
+    parser.add_argument("out", type=Path)
+    args = parser.parse_args()
+    found, left_out = find_runs([args.sweep])
+    if left_out:
+        parser.error(f"{len(left_out)} runs are unfinished. Run `cfl sweep --out_dir {args.sweep}` first.")
+    runs = [
+        (strategies.label(run.config), run.config["seed"], held_out(run, "device_losses")) for run in found
+    ]
+    # The synthetic stream draws new devices for each seed, so the spread over seeds covers them.
+    errors = {} if found[0].config["data.source"] == "synthetic" else device_errors(runs)
+    windows = measured(runs)
+    table = judge(forgetting.contrasts(windows), errors).sort_values("claim", kind="stable")
+    table = table.assign(device_error=table.says.map(lambda says: errors.get(says, 0.0)))
+    args.out.mkdir(parents=True, exist_ok=True)
+    windows.to_csv(args.out / "sharper_windows.csv", index=False, float_format="%.7g")
+    table.to_csv(args.out / "sharper_claims.csv", index=False, float_format="%.4g")
+    print(table.to_string(index=False, float_format="{:.4g}".format), by_claim(table).to_string(), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
