@@ -9,7 +9,7 @@ from torch import Tensor
 from benchmarks.speed import contenders
 from benchmarks.speed.measure import Meter
 from benchmarks.speed.workload import Workload
-from cfl.engines.fast import attention, groups
+from cfl.engines.fast import attention, groups, openblas, products
 from cfl.runtime import hardware, heap
 
 WITHOUT = {
@@ -21,6 +21,9 @@ WITHOUT = {
     "past-steps": (groups, {"HISTORY_STEPS": 0}),
     "encoder-past-steps": (groups, {"TOKENS_COST": 0}),
     "length-buckets": (attention, {"BUCKET_LAUNCHES": float("inf")}),
+    "full-register-softmax": (attention, {"VECTOR": 0}),
+    "onednn": (products, {"has_onednn": lambda: False}),
+    "openblas": (openblas, {"runs_alone": lambda: False}),
     "aligned-rows": (hardware, {"aligned": lambda width: width}),
     "heap-reserve": (heap, {"reserve": lambda size: None}),
 }

@@ -66,31 +66,6 @@ def test_a_bert_run_adds_up_and_is_not_changed_by_watching(tmp_path, engine):
     np.testing.assert_allclose(fgt.contribution.sum() + fgt.residual.first(), run.fgt.fgt, atol=1e-6)
 
 
-@pytest.mark.slow
-@pytest.mark.xfail(reason="it depends on the draws: with today's, the device ranks second or third of eight")
-def test_a_device_with_text_from_elsewhere_is_most_to_blame(tmp_path):
-    rng = np.random.default_rng(0)
-    rows = [
-        (
-            f"d{device}",
-            window,
-            split,
-            f"turn {rng.choice(['on', 'off'])} the {rng.choice(['lamp', 'fan', 'oven'])}",
-        )
-        for device in range(8)
-        for window in range(3)
-        for split in ["train"] * 24 + ["test"] * 8
-    ]
-    frame = pd.DataFrame(rows, columns=["device_id", "week", "split", "text"])
-    frame.loc[frame.week == 0, "split"] = "warmup"
-    frame.loc[(frame.device_id == "d5") & (frame.week == 2), "text"] = "lamp lamp turn turn"
-    data = {"source": frame, "window_column": "week", "split_column": "split", "start": "1", "windows": 2}
-    keys = {"model.name": "scratch:nano", "warmup.epochs": 30, "warmup.lr": 0.005, "wandb.mode": "disabled"}
-    run = cfl.fit(keys, data=data, out_dir=tmp_path, attribution=BY_DEVICE)
-    devices = run.table("attribution_devices").query("probe == 1").set_index("device_id")
-    assert (devices.contribution / devices.examples).idxmax() == "d5"
-
-
 class Normalised(LightningModule):
     def __init__(self):
         super().__init__()

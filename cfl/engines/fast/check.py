@@ -68,15 +68,14 @@ def _compared(build: Callable[[int], FastEngine], reference: ReferenceEngine) ->
     if not plain.planner.shape.attentions:
         return f"{model} does not mix positions through transformers' attention interface"
     with seeded(0, device):
-        direction = reference.gradient(groups[0])[1] + reference.gradient(groups[1])[1]
+        direction = reference.gradient(np.concatenate(groups))[1]
         expected = reference.shares(groups, [direction])
     tolerance = TOLERANCE[plain.task.net.get_input_embeddings().weight.itemsize]
-    reason = ""
+    allowed, reason = tolerance * (np.abs(expected[1]) + np.abs(expected[1]).mean()), ""
     for last_attention in (plain.planner.shape.attentions, 0):
         try:
             engine = build(last_attention) if last_attention else plain
             sums, slopes = engine.shares(groups, [direction])
-            allowed = tolerance * (np.abs(expected[1]) + np.abs(expected[1]).mean())
             if (
                 not np.allclose(sums, expected[0], tolerance / 10, tolerance / 10)
                 or (abs(slopes - expected[1]) > allowed).any()
