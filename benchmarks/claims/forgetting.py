@@ -17,7 +17,8 @@ ALMOST_NONE = 0.02
 def contrasts(windows):
     """`windows` has a row for each setting, seed and test window, with its fgt, final_loss and rcp.
 
-    A study with one buffer size has no F2, and one without a static run has no contrast of RCP.
+    A study with one buffer size has no F2, and one without a static run has no contrast of RCP. In one without
+    μ = 0.001, no memory stands for it.
     """
     return (each for each in _contrasts(windows) if each[2].notna().any())
 
@@ -33,8 +34,9 @@ def _contrasts(windows):
     sizes = sorted({int(name.split("N=")[1]) for name in fgt if "N=" in name})
     small, middle, large = sizes if sizes[1:] else sizes * 3
     at = {kind: f"{kind} N={middle}" for kind in (NAIVE, APPROXIMATE, PROPORTION)}
+    plain = [name for name in (NONE, REGULARISED) if name in fgt]
 
-    for name, kind in product((NONE, REGULARISED), at):
+    for name, kind in product(plain, at):
         yield "F1", f"pooled FgT: {name} is above {kind}", fgt[name].pooled - fgt[at[kind]].pooled
         yield "F5", f"window 10's FgT: {name} is below {kind}", fgt[at[kind]]["10"] - fgt[name]["10"]
 
@@ -61,7 +63,7 @@ def _contrasts(windows):
             gap[EARLY].mean(axis=1) - gap[LATE].mean(axis=1),
         )
 
-    five = sum(fgt[name] for name in (NONE, REGULARISED, *at.values())) / 5
+    five = sum(fgt[name] for name in (NONE, plain[-1], *at.values())) / 5
     early, late = five[EARLY].mean(axis=1), five[LATE].mean(axis=1)
     yield "F6", "FgT of windows 1 to 5 is above 0", early
     yield "F6", "FgT of windows 1 to 5 is above that of 6 to 10", early - late
@@ -78,7 +80,8 @@ def _contrasts(windows):
 
     for name in loss:
         if name.startswith("regularised") and name != REGULARISED:
-            yield "F8", f"final loss: {name} is above μ=0.001", loss[name].pooled - loss[REGULARISED].pooled
+            weakest = plain[-1].removeprefix("regularised ")
+            yield "F8", f"final loss: {name} is above {weakest}", loss[name].pooled - loss[plain[-1]].pooled
 
     spread = {name: table[EARLY + LATE].std(axis=1) for name, table in fgt.items()}
     for kind, name in at.items():

@@ -10,4 +10,4 @@ variants:
   - {replay: NoReplay}
   - {replay: [NaiveUniform, ApproximateUniform], replay.size: 10}
   - {replay: FixedProportion, replay.p: 0.8, replay.size: 10}
-  - {replay: NoReplay, regularizer: ModelRegularizer, regularizer.mu: [0.001, 0.1]}
+  - {replay: NoReplay, regularizer: ModelRegularizer, regularizer.mu: 0.1}

@@ -11,4 +11,3 @@ variants:
   - {replay: NoReplay, federated.schedule: static}
   - {replay: [NaiveUniform, ApproximateUniform], replay.size: 20}
   - {replay: FixedProportion, replay.p: 0.8, replay.size: 20}
-  - {replay: NoReplay, regularizer: ModelRegularizer, regularizer.mu: 0.001}
