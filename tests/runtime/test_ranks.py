@@ -48,7 +48,7 @@ def assert_agree(folder, alone):
     ("ranks", "keys"),
     [
         (2, {}),
-        (3, {}),
+        pytest.param(3, {}, marks=pytest.mark.slow),
         (3, {"federated.engine": "reference", "federated.cohort_size": 2, "attribution.probe_size": 2}),
     ],
     ids=["2 ranks", "3 ranks", "a rank with no device"],
@@ -74,9 +74,11 @@ def test_a_signal_to_any_rank_stops_all_and_another_number_of_ranks_continues(tm
     ("mishap", "message"),
     [
         ("1,raise", "rank 0 stops because rank 1 failed: the toaster is on fire"),
-        ("0,raise", "rank 1 stops because rank 0 failed: the toaster is on fire"),
+        pytest.param(
+            "0,raise", "rank 1 stops because rank 0 failed: the toaster is on fire", marks=pytest.mark.slow
+        ),
         ("1,SIGKILL", "killed or crashed|terminated with code -9"),  # Fabric may notice first
-        ("0,SIGKILL", "killed or crashed"),
+        pytest.param("0,SIGKILL", "killed or crashed", marks=pytest.mark.slow),
     ],
 )
 def test_when_one_rank_dies_all_exit_with_the_cause(tmp_path, mishap, message):

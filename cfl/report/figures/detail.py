@@ -81,8 +81,8 @@ def fgt_by_layer(study: Study) -> Plot | None:
     figure = _layer_maps(found, "probe", "Test window", "Share of FgT (nats)")
     residual = max(table.residual.abs().max() for table in found.values())
     caption = (
-        "Each followed window's FgT on its probe, a sample of its test set, split by layer. Red raised the loss, and blue "
-        f"lowered it. The largest residual, the part that no layer is given, is {residual:.1g} nats."
+        "Each followed window's FgT on its probe, a sample of its test set, split by layer. Red raised the loss, "
+        f"and blue lowered it. The largest residual, the part that no layer is given, is {residual:.1g} nats."
     )
     return Plot("fgt_by_layer", "Which layers forgot", caption + _means(found), figure)
 
@@ -91,7 +91,9 @@ def layers_over_time(study: Study) -> Plot | None:
     if not (found := _with_rows(study, lambda run: views.layers_over_time(run).query("probe < trained_on"))):
         return None
     figure = _layer_maps(found, "trained_on", "Window being learned", "Change in loss (nats)")
-    caption = "How learning each window changed the probe loss of the earlier windows that were followed, on average, by layer."
+    caption = (
+        "How learning each window changed the mean probe loss of the earlier followed windows, by layer."
+    )
     return Plot("layers_over_time", "When the layers forgot", caption + _means(found), figure)
 
 
