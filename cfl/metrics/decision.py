@@ -9,6 +9,7 @@ from typing import Literal
 
 from cfl.metrics.held_out import LEAST_LEARNED_NATS
 from cfl.metrics.repeats import Interval
+from cfl.metrics.sampling import ALPHA
 
 Forgetting = Literal["yes", "no", "unknown"]
 MORE_SEEDS = (3, 4, 5, 6, 8, 10, 15, 20, 30)
@@ -34,6 +35,11 @@ def forgetting(windows: Sequence[Interval], learned: Interval, tolerance: float)
     return "no" if harmless and did_learn(learned, tolerance) else "unknown"
 
 
+def is_gain(change: Interval, looked_at: int = 1) -> bool:
+    """Two-sided, so that the interval which is printed for a gain never holds zero."""
+    return change.below(0, 2 * looked_at)
+
+
 @dataclass(frozen=True)
 class Gap:
     """One setting's losses minus another's."""
@@ -42,8 +48,7 @@ class Gap:
     next: Interval
 
     def gains(self, tolerance: float, looked_at: int = 1) -> bool:
-        """Two-sided, so that the interval which is printed for a gain never holds zero."""
-        return self.old.below(0, 2 * looked_at) and self.old.value < -tolerance
+        return is_gain(self.old, looked_at) and self.old.value < -tolerance
 
     def loses_next(self, tolerance: float) -> bool:
         return self.next.above() and self.next.value > tolerance
@@ -80,3 +85,22 @@ def needed(settled: Callable[[int, float], bool], seeds: int) -> tuple[int, int]
             if settled(count, times):
                 return count, times
     return None
+
+
+def needed_for_verdict(
+    windows: Sequence[Interval], learned: Interval, tolerance: float, seeds: int
+) -> tuple[int, int] | None:
+    """What would settle `forgetting` if the estimates held.
+
+    A rough estimate can lie at the tolerance by chance. Then this is what would narrow it to the tolerance's size.
+    """
+
+    def settled(seeds: int, times: float) -> bool:
+        more = [each.with_more(seeds, times) for each in windows]
+        return forgetting(more, learned.with_more(seeds, times), tolerance) != "unknown"
+
+    def narrow(seeds: int, times: float) -> bool:
+        unsettled = (each for each in windows if not each.below(tolerance))
+        return all(each.with_more(seeds, times).margin(ALPHA) < tolerance for each in unsettled)
+
+    return needed(settled, seeds) or (None if narrow(seeds, 1) else needed(narrow, seeds))

@@ -88,3 +88,16 @@ def test_what_would_settle_it_is_seeds_or_devices_by_where_the_noise_is():
     assert needed(Interval(1, seeds=(Noise(1.2 / 3**0.5, 2),))) == (6, 1)
     assert needed(known(1, 1)) == (3, 3)  # 1.645 / √3 < 1 < 1.645 / √2
     assert needed(known(1, 100)) is None
+
+
+def test_a_rough_estimate_at_the_tolerance_asks_for_more_devices_and_a_sharp_one_does_not():
+    def needed(fgt):
+        return decision.needed_for_verdict([known(-0.1, 0.03), fgt], LEARNED, 0.01, 3)
+
+    assert needed(known(0.0099, 0.012)) == (3, 5)  # 1.645 · 0.012 / √5 < 0.01 < 1.645 · 0.012 / √3
+    assert needed(known(0.0099, 0.002)) is None
+    assert needed(known(0.005, 0.004)) == (3, 2)  # 1.645 · 0.004 / √2 < 0.005
+
+
+def test_a_gain_is_shown_only_if_its_printed_interval_leaves_out_zero():
+    assert decision.is_gain(known(-2, 1)) and not decision.is_gain(known(-1.9, 1))

@@ -124,14 +124,7 @@ class Judgement:
         return "learns worse" if self.gaps[name].loses_next(self.tolerance) else "no clear gain"
 
     def to_settle_forgetting(self) -> tuple[int, int] | None:
-        def settled(seeds: int, times: float) -> bool:
-            windows = [each.with_more(seeds, times) for each in self.windows]
-            return (
-                decision.forgetting(windows, self.learned.with_more(seeds, times), self.tolerance)
-                != "unknown"
-            )
-
-        return decision.needed(settled, len(self.runs))
+        return decision.needed_for_verdict(self.windows, self.learned, self.tolerance, len(self.runs))
 
     def to_settle_gain(self, name: str) -> tuple[int, int] | None:
         def settled(seeds: int, times: float) -> bool:

@@ -80,7 +80,8 @@ def _windows(words: Wording) -> Table:
         )
     caption = (
         f"Without a defence: each old window's {words.noun} at the end, against its best checkpoint (cross-fitted "
-        f"FgT). Intervals are 95 %, and cover test devices and {len(of.runs)} seeds."
+        f"FgT). Intervals are 95 %, and cover test devices and {len(of.runs)} seeds. “Shown” is a one-sided test "
+        "against the tolerance, so it can differ from what an interval's end suggests."
     )
     return Table(
         "What was forgotten", caption, ["Window", "Change", "Shown to be", "With time shuffled"], rows

@@ -209,7 +209,7 @@ class Wording:
                 f"with time shuffled it makes {self.noun} {self.amount(Interval(shuffled.value), self.old)}, so "
                 + (
                     ("the rest of the gain" if shuffled.value < 0 else "the gain") + " is against forgetting"
-                    if rest.below()
+                    if decision.is_gain(rest)
                     else "the gain is not shown to be against forgetting"
                 )
             )
