@@ -1,4 +1,4 @@
-"""The FgT claims again, by cross-fitted FgT on every test row.
+"""The FgT claims again, by cross-fitted FgT on every test row. All runs must have the same test devices.
 
 python -m benchmarks.claims.sharper SWEEP_DIR OUT_DIR
 """
@@ -60,11 +60,9 @@ def main():
     runs = [
         (strategies.label(run.config), run.config["seed"], held_out(run, "device_losses")) for run in found
     ]
-    # The synthetic stream draws new devices for each seed, so the spread over seeds covers them.
-    errors = {} if found[0].config["data.source"] == "synthetic" else device_errors(runs)
-    windows = measured(runs)
+    windows, errors = measured(runs), device_errors(runs)
     table = judge(forgetting.contrasts(windows), errors).sort_values("claim", kind="stable")
-    table = table.assign(device_error=table.says.map(lambda says: errors.get(says, 0.0)))
+    table = table.assign(device_error=table.says.map(errors))
     args.out.mkdir(parents=True, exist_ok=True)
     windows.to_csv(args.out / "sharper_windows.csv", index=False, float_format="%.7g")
     table.to_csv(args.out / "sharper_claims.csv", index=False, float_format="%.4g")
