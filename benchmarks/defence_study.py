@@ -92,9 +92,9 @@ def main() -> None:
     parser.add_argument(
         "--commits", type=Path, help="Commit subjects from 2014 on: see scripts/git_corpus.py."
     )
-    parser.add_argument("--chat", type=Path, help="Free Code Camp's public Gitter messages of 2015 and 2016.")
+    parser.add_argument("--chat", type=Path, help="Free Code Camp's public Gitter messages of 2014 to 2016.")
     parser.add_argument("--runs", type=int, default=36, help="The budget of each comparison.")
-    parser.add_argument("--also", nargs="*", default=["replay", "EWC"], help="Tested even if no finalists.")
+    parser.add_argument("--also", nargs="*", default=["replay"], help="Tested even if they are no finalists.")
     parser.add_argument("--only", nargs="*", help="Some of the comparisons, such as chat-causal.")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--out_dir", type=Path, default=Path("runs/defence_study"))

@@ -97,3 +97,16 @@ def test_the_pages_give_the_verdicts_that_their_tables_lead_to(page, folders):
             dict(zip(found.says, found.by, strict=True)), rel=1e-3
         )
         assert {claim: verdicts[column] for claim, verdicts in stated.items()} == by_claim(found).to_dict()
+
+
+@pytest.mark.parametrize(("part", "heading"), [("old", "**Old windows:**"), ("next", "**The next window:**")])
+def test_the_table_of_defences_gives_the_kept_figures(part, heading):
+    kept = pd.read_csv(RESULTS / "defences.csv").set_index(["comparison", "candidate"])
+    block = (RESULTS / "defences.md").read_text().split(heading)[1].split("\n\n")[1].replace("−", "-")
+    names, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in block.splitlines())
+    assert len(rows) * len(names[1:]) == len(kept.drop("none", level="candidate"))
+    for candidate, *cells in rows:
+        for name, cell in zip(names[1:], cells, strict=True):
+            row = kept.loc[name.replace(", ", "-"), candidate]
+            expected = row[[part, f"{part}_ci95"] if row.seeds else [f"validation_{part}"]].dropna().tolist()
+            assert list(map(float, re.findall(r"-?\d\.\d+", cell))) == pytest.approx(expected, abs=6e-4)

@@ -1,4 +1,4 @@
-# The config behind the verdict in docs/compare.md: the synthetic stream in 10 windows of 5 weeks.
+# The config behind the figures of docs/federated-attribution.md: the synthetic stream in 10 windows of 5 weeks.
 data:
   source: synthetic
   windows: 10
