@@ -1,15 +1,17 @@
 """The verdicts in docs/results: the rules on worked examples, and the pages against their tables."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks.claims import forgetting, localisation
-from benchmarks.claims.__main__ import claims
+from benchmarks.claims import forgetting, localisation, sharper
+from benchmarks.claims.__main__ import claims, main
 from benchmarks.claims.verdicts import FAILS, HOLDS, NOISE, by_claim, judge
+from tests.report.folders import write_run
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
 
@@ -83,6 +85,29 @@ def test_results_like_the_localisation_papers_hold_and_their_mirror_image_does_n
     verdicts = by_claim(judge(localisation.contrasts(tensors, runs))).to_dict()
     expected = {f"L{number}": HOLDS if sign > 0 else FAILS for number in range(1, 7)}
     assert verdicts == expected | {"L2": HOLDS}  # it compares sizes
+
+
+@pytest.mark.parametrize(("command", "table"), [(main, "claims.csv"), (sharper.main, "sharper_claims.csv")])
+def test_the_commands_lead_from_run_folders_to_the_planted_contrasts(command, table, tmp_path, monkeypatch):
+    """Every loss is 2 until the last checkpoint, so its rise there is the FgT. All four devices are alike."""
+    rises = {"NoReplay": 0.5, "NaiveUniform": 0.4, "ApproximateUniform": 0.1, "FixedProportion": 0.2}
+    for (replay, rise), seed in product(rises.items(), (0, 1)):
+        keys = {"replay": replay, "data.shuffle_time": False}
+        keys |= {"replay.size": 10} if replay != "NoReplay" else {}
+        keys |= {"replay.p": 0.8} if replay == "FixedProportion" else {}
+        cells = [
+            (t, k, device, 2 + rise * (t == 10), 1)
+            for t, k, device in product(range(11), range(1, 11), "abcd")
+        ]
+        by_device = pd.DataFrame(cells, columns=["checkpoint", "window", "device_id", "loss_sum", "count"])
+        planted = {"losses": np.full((11, 10), 2.0), "final": rise, "counts": [4] * 10}
+        write_run(tmp_path / "runs" / f"{replay}{seed}", keys, seed=seed, device_losses=by_device, **planted)
+    monkeypatch.setattr(sharper, "REWEIGHTINGS", 2)
+    monkeypatch.setattr("sys.argv", ["claims", str(tmp_path / "runs"), str(tmp_path)])
+    command()
+    found = pd.read_csv(tmp_path / table).query("claim == 'F1'")
+    assert found.by.tolist() == pytest.approx([0.1, 0.4, 0.3])
+    assert set(found.verdict) == {HOLDS}
 
 
 @pytest.mark.parametrize(

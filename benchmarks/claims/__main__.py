@@ -24,17 +24,17 @@ COHORT = "federated.cohort_size"
 
 def keep_forgetting(runs):
     """The study without its controls, and the tables of all runs."""
-    cohort = min(run.config[COHORT] for run in runs)
+    cohort = min(run.keys[COHORT] for run in runs)
 
     def control(config):
         return ", time shuffled" * config["data.shuffle_time"] + ", equal compute" * (config[COHORT] > cohort)
 
     studies = make_studies(runs)
     for setting in (setting for study in studies for setting in study.settings):
-        setting.label = strategies.label(setting.config) + control(next(iter(setting.runs.values())).config)
+        setting.label = strategies.label(setting.config) + control(next(iter(setting.runs.values())).keys)
     found = tables.all_tables(studies)
     windows = found["runs"][["setting", "seed", "run"]].merge(found["windows"])
-    return Study([run for run in runs if not control(run.config)]), {
+    return Study([run for run in runs if not control(run.keys)]), {
         "runs": found["runs"][["setting", "seed", "examples_trained", "stored_examples", "unstable"]],
         "windows": windows[["setting", "seed", "window", "fgt", "final_loss", "rcp"]],
     }

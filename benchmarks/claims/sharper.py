@@ -57,9 +57,7 @@ def main():
     found, left_out = find_runs([args.sweep])
     if left_out:
         parser.error(f"{len(left_out)} runs are unfinished. Run `cfl sweep --out_dir {args.sweep}` first.")
-    runs = [
-        (strategies.label(run.config), run.config["seed"], held_out(run, "device_losses")) for run in found
-    ]
+    runs = [(strategies.label(run.keys), run.keys["seed"], held_out(run, "device_losses")) for run in found]
     windows, errors = measured(runs), device_errors(runs)
     table = judge(forgetting.contrasts(windows), errors).sort_values("claim", kind="stable")
     table = table.assign(device_error=table.says.map(errors))
