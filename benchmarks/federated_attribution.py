@@ -64,7 +64,11 @@ def errors(shares, totals, keys):
 
 def main():
     files, flags = read_flags(sys.argv[1:])
-    keys = {"baseline": False, "attribution.enabled": True, "wandb.mode": "disabled"}
+    keys = {
+        "baseline": False,
+        "attribution": {"enabled": True, "worst_windows": None},
+        "wandb.mode": "disabled",
+    }
     run = cfl.fit([*files, keys, flags], callbacks=[GaussLegendre()])
     totals, shares = run.table("attribution_totals"), run.table("attribution").merge(run.table("finer"))
     shares["group"] = shares.parameter.map(group_of)
