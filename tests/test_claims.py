@@ -124,6 +124,23 @@ def test_the_pages_give_the_verdicts_that_their_tables_lead_to(page, folders):
         assert {claim: verdicts[column] for claim, verdicts in stated.items()} == by_claim(found).to_dict()
 
 
+@pytest.mark.parametrize(("folder", "name"), [("commits", "real"), ("synthetic", "synthetic")])
+def test_the_sharper_test_is_told_as_its_tables_have_it(folder, name):
+    windows = pd.read_csv(RESULTS / folder / "sharper_windows.csv")
+    errors = pd.read_csv(RESULTS / folder / "sharper_claims.csv").set_index("says").device_error
+    verdicts = by_claim(judge(forgetting.contrasts(windows), errors)).to_dict()
+    assert len(verdicts) >= 7
+    assert verdicts.items() <= by_claim(claims(RESULTS / folder)).to_dict().items()
+
+    first = windows.query("window == '1'").pivot(index="seed", columns="setting", values="fgt")
+    none, replay = first["no memory"], first.filter(like="approximate").squeeze()
+    t_of_5_seeds = 2.776
+    expected = [v for each in (none, replay, none - replay) for v in (each.mean(), t_of_5_seeds * each.sem())]
+    row = (RESULTS / "forgetting.md").read_text().split(f"| {name}, sharper |")[1].splitlines()[0]
+    stated = re.findall(r"-?\d\.\d+", row.replace("−", "-"))
+    assert list(map(float, stated)) == pytest.approx(expected, abs=6e-4)
+
+
 @pytest.mark.parametrize(("part", "heading"), [("old", "**Old windows:**"), ("next", "**The next window:**")])
 def test_the_table_of_defences_gives_the_kept_figures(part, heading):
     kept = pd.read_csv(RESULTS / "defences.csv").set_index(["comparison", "candidate"])
